@@ -1,0 +1,1 @@
+"""Training and post-training of language models on Ascend NPUs, CUDA and CPU."""

@@ -1,0 +1,27 @@
+"""The commands. Nothing here imports torch before a command needs it."""
+
+import sys
+
+import typer
+
+from jumar.errors import JumarError
+
+app = typer.Typer(
+    help="Train and post-train models on Ascend NPUs, CUDA and CPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _commands() -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="jumar")
+    except JumarError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,117 @@
+"""What the rooms hand to one another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+
+Tokens = NDArray[np.int32]
+Message = dict[str, Any]
+Metrics = dict[str, float]
+
+
+@dataclass(eq=False)
+class Sample:
+    """Flat tokens with aligned columns: entry i of each is about token i, predicted from those before it."""
+
+    tokens: Tokens
+    trained: NDArray[np.bool_]  # never true at 0
+    columns: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    origin: str = ""  # names the sample in messages, as in "train.jsonl:12"
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+# Samples whose loss can't be computed apart: one alone, or (chosen, rejected).
+Unit = tuple[Sample, ...]
+
+
+@dataclass
+class Batch:
+    """One step's work for the whole job. Every rank holds all of it and computes its share."""
+
+    units: list[Unit]
+    metrics: Metrics = field(default_factory=dict)
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for unit in self.units for sample in unit]
+
+
+class Source(Protocol):
+    """Makes batches. Its state is JSON, the same on every rank, and independent of the rank count."""
+
+    def batch(self, step: int) -> Batch: ...
+
+    def state(self) -> dict[str, Any]: ...
+
+    def restore(self, state: dict[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A row to sample answers for."""
+
+    messages: list[Message]
+    tokens: Tokens  # ends where the assistant's turn begins
+    row: dict[str, Any]  # every column, as a reward sees it
+    origin: str
+
+
+@dataclass(frozen=True)
+class Request:
+    tokens: Tokens
+    max_new_tokens: int
+    seed: int
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    stop_tokens: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Completion:
+    """Sampled tokens, the one that stopped them included."""
+
+    tokens: Tokens
+    logprobs: NDArray[np.float32]  # over the full vocabulary, at the temperature (at 1 when greedy)
+    finish: Literal["stop", "length"]
+
+
+class Sampler(Protocol):
+    async def generate(self, request: Request) -> Completion: ...
+
+
+class Peers(Protocol):
+    """The job's ranks, as a CPU channel. Every rank makes the same calls in the same order, from its main thread."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+
+    def from_first(self, compute: Callable[[], T]) -> T:
+        """Runs `compute` on rank 0, however long it takes, and returns its result on every rank."""
+
+
+class Alone:
+    """The peers of a one-process job."""
+
+    rank = 0
+    size = 1
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def from_first(self, compute: Callable[[], T]) -> T:
+        return compute()
