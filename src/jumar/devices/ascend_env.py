@@ -1,0 +1,139 @@
+"""The Ascend environment variables. torch_npu reads them once, as it loads, so this imports no torch."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping, MutableMapping
+from pathlib import Path
+from typing import Literal
+
+from jumar.errors import InputError
+
+log = logging.getLogger(__name__)
+
+Role = Literal["trainer", "sampler"]
+
+DEVICE_FOLDER = Path("/dev")
+VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
+ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF"
+# Lists the values that we set, so that a child with another role doesn't take them for the user's.
+_OURS = "JUMAR_ASCEND_DEFAULTS"
+
+_HCCL = {
+    "HCCL_CONNECT_TIMEOUT": "1800",  # The stock 120 s is less than ranks differ by while they load weights.
+    "HCCL_HOST_SOCKET_PORT_RANGE": "auto",  # Two processes on one NPU would both ask for the fixed ports.
+    "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
+}
+DEFAULTS: dict[Role, dict[str, str]] = {
+    "trainer": {
+        **_HCCL,
+        ALLOCATOR: "expandable_segments:True",
+        "MULTI_STREAM_MEMORY_REUSE": "2",
+        "TASK_QUEUE_ENABLE": "2",
+        "CPU_AFFINITY_CONF": "1",
+    },
+    "sampler": {
+        **_HCCL,
+        "TASK_QUEUE_ENABLE": "1",
+        "VLLM_ASCEND_ENABLE_NZ": "0",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    },
+}
+DETERMINISTIC = {
+    "HCCL_DETERMINISTIC": "true",
+    "LCCL_DETERMINISTIC": "1",
+    "CLOSE_MATMUL_K_SHIFT": "1",
+    "ATB_MATMUL_SHUFFLE_K_ENABLE": "0",
+}
+# Variable: the values that break vLLM, and how.
+_BREAKS_SAMPLER = {
+    "TASK_QUEUE_ENABLE": ({"2"}, "graph capture does not work with it"),
+    "VLLM_ASCEND_ENABLE_NZ": ({"1", "2"}, "weights in the NZ layout cannot be updated"),
+    "VLLM_WORKER_MULTIPROC_METHOD": ({"fork"}, "an NPU cannot be used after a fork"),
+}
+_RECORDED = re.compile(
+    r"(ASCEND|HCCL|LCCL|ACL|ATB|NPU|PYTORCH_NPU|VLLM_ASCEND)_.*|COMBINED_ENABLE|INF_NAN_MODE_.*|SOC_VERSION"
+)
+_SECRET = re.compile("TOKEN|SECRET|PASSWORD|KEY")
+
+
+def device_ids(folder: Path) -> list[int]:
+    """The physical ids of the NPUs whose device files are in the folder."""
+    found = (re.fullmatch(r"davinci([0-9]+)", path.name) for path in folder.glob("davinci*"))
+    return sorted(int(match[1]) for match in found if match)
+
+
+def present() -> bool:
+    """Whether this machine has an NPU that the user has not hidden."""
+    return bool(device_ids(DEVICE_FOLDER)) and os.environ.get(VISIBLE) != ""
+
+
+def check_visible(environ: Mapping[str, str], count: int) -> None:
+    """CANN stops reading the list at its first bad entry, with no message, and the job would run on fewer NPUs."""
+    value = environ.get(VISIBLE)
+    if not value:
+        return
+    if not re.fullmatch(r"[0-9]{1,4}(,[0-9]{1,4})*", value):
+        raise InputError(f"{VISIBLE}={value!r} must be numbers and commas only, such as 0,1,2,3.")
+    ids = [int(part) for part in value.split(",")]
+    if ids != (ordered := sorted(set(ids))):
+        raise InputError(f"{VISIBLE}={value} must rise, with no repeats. Set it to {','.join(map(str, ordered))}.")
+    if count and ids[-1] >= count:
+        raise InputError(
+            f"{VISIBLE}={value} names NPU {ids[-1]}, but there are {count} here. Use ids from 0 to {count - 1}: "
+            "a container numbers its NPUs from 0, whatever their numbers on the host."
+        )
+
+
+def prepare(role: Role, environ: MutableMapping[str, str], deterministic: bool) -> dict[str, str]:
+    """Sets the role's defaults in `environ`, and returns the Ascend variables then in force."""
+    check_visible(environ, len(device_ids(DEVICE_FOLDER)))
+    for name, value in json.loads(environ.get(_OURS, "{}")).items():
+        if environ.get(name) == value:
+            del environ[name]
+
+    defaults = dict(DEFAULTS[role])
+    if "HCCL_IF_BASE_PORT" in environ:  # A range would override the user's port, which a firewall may depend on.
+        del defaults["HCCL_HOST_SOCKET_PORT_RANGE"]
+    if "PYTORCH_ALLOC_CONF" in environ:  # The same setting under its newer name.
+        defaults.pop(ALLOCATOR, None)
+    if role == "sampler":
+        _drop_what_breaks_vllm(environ)
+    if deterministic:
+        defaults |= DETERMINISTIC
+        for name, value in DETERMINISTIC.items():
+            if environ.get(name, value).lower() not in (value, "strict"):
+                _drop(environ, name, "the recipe asks for deterministic results")
+
+    ours = {name: value for name, value in defaults.items() if name not in environ}
+    environ.update(ours)
+    environ[_OURS] = json.dumps(ours)
+    return in_force(environ)
+
+
+def in_force(environ: Mapping[str, str]) -> dict[str, str]:
+    known = {*DEFAULTS["trainer"], *DEFAULTS["sampler"], *DETERMINISTIC, "PYTORCH_ALLOC_CONF"}
+    return {
+        name: environ[name]
+        for name in sorted(environ)
+        if name in known or (_RECORDED.fullmatch(name) and not _SECRET.search(name))
+    }
+
+
+def _drop_what_breaks_vllm(environ: MutableMapping[str, str]) -> None:
+    for name, (values, reason) in _BREAKS_SAMPLER.items():
+        if environ.get(name) in values:
+            _drop(environ, name, f"in vLLM, {reason}")
+    for name in (ALLOCATOR, "PYTORCH_ALLOC_CONF"):
+        options = environ.get(name, "").split(",")
+        kept = [option for option in options if option.replace(" ", "") != "expandable_segments:True"]
+        if kept != options:
+            log.warning("vLLM runs without the expandable_segments:True of %s: its sleep mode refuses that.", name)
+            del environ[name]
+            if kept:
+                environ[name] = ",".join(kept)
+
+
+def _drop(environ: MutableMapping[str, str], name: str, reason: str) -> None:
+    log.warning("%s=%s is not used: %s.", name, environ.pop(name), reason)

@@ -1,0 +1,63 @@
+"""Finds the first real error in a log, among the wrappers around it and its echoes on other ranks."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from jumar.diagnose.signatures import SIGNATURES, Depth
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_LONGEST_LINE = 4000
+# One pass, since most lines of a long log match nothing.
+_ANY_SIGNATURE = re.compile("|".join(f"(?:{signature.pattern.pattern})" for signature in SIGNATURES))
+_WARNING = re.compile(r"\bWARN(ING)?\b|Warning: |\bINFO\b")
+_EXCEPTION = re.compile(r"(?:^|[\s:)\]])(?:\w+\.)*[A-Z]\w*(?:Error|Exception): \S")
+_EXCEPTION_WRAPPER = re.compile(
+    r"ChildFailedError|RayTaskError|ActorDiedError|EngineDeadError|Dist(Backend|Network|Store)Error"
+    r"|Connection (closed|reset) by peer|Engine core initialization failed|The Inner error is reported"
+    r"|\berror code\b|call \w+ failed|\braise \w"
+)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    line: int
+    text: str
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"First error: {self.text}\nCause: {self.cause}\nFix: {self.fix}"
+
+
+def explain(lines: Iterable[str]) -> Explanation | None:
+    """The earliest of the deepest errors. None if the log has no error of the Ascend stack."""
+    first: dict[Depth, Explanation] = {}
+    exception = None
+    for number, raw in enumerate(lines, start=1):
+        text = _COLOUR.sub("", raw[:_LONGEST_LINE]).strip()
+        if not _ANY_SIGNATURE.search(text):
+            if not exception and _is_plain_exception(text):
+                cause = "The Ascend errors in this log probably only follow from this one."
+                exception = Explanation(number, text[:500], cause, "Mend this error, whose traceback is above it.")
+            continue
+        signature = max((s for s in SIGNATURES if s.pattern.search(text)), key=lambda s: s.depth)
+        # A run survives what it only warns of, so a warning counts only when nothing else does.
+        depth = Depth.WRAPPER if _WARNING.search(text) and "ERROR" not in text else signature.depth
+        first.setdefault(depth, Explanation(number, text[:500], signature.cause, signature.fix))
+        if depth is Depth.CAUSE:
+            break
+    if not first:
+        return None
+    deepest = max(first)
+    return exception if exception and deepest <= Depth.ECHO else first[deepest]
+
+
+def _is_plain_exception(text: str) -> bool:
+    return bool(_EXCEPTION.search(text)) and not _EXCEPTION_WRAPPER.search(text) and not _WARNING.search(text)
+
+
+def explain_failure(text: str) -> str | None:
+    """What a failed run prints below its traceback."""
+    found = explain(text.splitlines())
+    return str(found) if found else None

@@ -1,0 +1,82 @@
+import pytest
+
+from jumar.devices import ascend_env
+from jumar.devices.ascend_env import ALLOCATOR, VISIBLE, prepare
+from jumar.errors import InputError
+
+
+@pytest.fixture(autouse=True)
+def four_npus(tmp_path, monkeypatch):
+    """A container that was given the host's NPUs 4 to 7."""
+    for name in ("davinci4", "davinci5", "davinci6", "davinci7", "davinci_manager"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(ascend_env, "DEVICE_FOLDER", tmp_path)
+    monkeypatch.delenv(VISIBLE, raising=False)
+
+
+def test_the_users_values_win_and_are_recorded():
+    environ = {"TASK_QUEUE_ENABLE": "0", "HCCL_BUFFSIZE": "400", "HOME": "/home/a", "ASCEND_HUB_TOKEN": "s3"}
+    recorded = prepare("trainer", environ, deterministic=False)
+    assert environ["TASK_QUEUE_ENABLE"] == recorded["TASK_QUEUE_ENABLE"] == "0"
+    assert environ[ALLOCATOR] == recorded[ALLOCATOR] == "expandable_segments:True"
+    assert recorded["HCCL_BUFFSIZE"] == "400"
+    assert not {"HOME", "ASCEND_HUB_TOKEN", "HCCL_DETERMINISTIC"} & recorded.keys()
+
+
+def test_a_sampler_started_by_a_trainer_gets_its_own_defaults_without_warnings(caplog):
+    inherited = {}
+    prepare("trainer", inherited, deterministic=False)
+    assert prepare("sampler", inherited, deterministic=False) == prepare("sampler", {}, deterministic=False)
+    assert ALLOCATOR not in inherited
+    assert not caplog.records
+
+
+def test_preparing_twice_changes_nothing():
+    environ = {"HCCL_CONNECT_TIMEOUT": "600"}
+    assert prepare("trainer", environ, deterministic=True) == prepare("trainer", environ, deterministic=True)
+
+
+def test_values_that_break_vllm_are_replaced_loudly(caplog):
+    environ = {
+        ALLOCATOR: "max_split_size_mb:256,expandable_segments:True",
+        "TASK_QUEUE_ENABLE": "2",
+        "VLLM_ASCEND_ENABLE_NZ": "1",
+    }
+    prepare("sampler", environ, deterministic=False)
+    assert environ[ALLOCATOR] == "max_split_size_mb:256"
+    assert (environ["TASK_QUEUE_ENABLE"], environ["VLLM_ASCEND_ENABLE_NZ"]) == ("1", "0")
+    assert len(caplog.records) == 3
+
+
+@pytest.mark.parametrize(("given", "used"), [("false", "true"), ("strict", "strict")])
+def test_deterministic_mode_covers_hccl(given, used):
+    recorded = prepare("trainer", {"HCCL_DETERMINISTIC": given}, deterministic=True)
+    assert (recorded["HCCL_DETERMINISTIC"], recorded["CLOSE_MATMUL_K_SHIFT"]) == (used, "1")
+
+
+def test_a_default_never_overrides_a_users_setting_of_another_name():
+    environ = {"HCCL_IF_BASE_PORT": "23456", "PYTORCH_ALLOC_CONF": "max_split_size_mb:256"}
+    prepare("trainer", environ, deterministic=False)
+    assert not {"HCCL_HOST_SOCKET_PORT_RANGE", ALLOCATOR} & environ.keys()
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [("0-3", "commas"), ("0, 1", "commas"), ("1,0", "Set it to 0,1"), ("1,1", "repeats"), ("4,5", "from 0 to 3")],
+)
+def test_a_device_list_that_cann_would_cut_short_is_refused(value, message):
+    with pytest.raises(InputError, match=message):
+        prepare("trainer", {VISIBLE: value}, deterministic=False)
+
+
+def test_a_good_device_list_is_kept():
+    assert prepare("trainer", {VISIBLE: "0,2,3"}, deterministic=False)[VISIBLE] == "0,2,3"
+
+
+def test_npus_are_present_unless_hidden_or_absent(tmp_path, monkeypatch):
+    assert ascend_env.present()
+    monkeypatch.setenv(VISIBLE, "")
+    assert not ascend_env.present()
+    monkeypatch.delenv(VISIBLE)
+    monkeypatch.setattr(ascend_env, "DEVICE_FOLDER", tmp_path / "empty")
+    assert not ascend_env.present()
