@@ -1,8 +1,115 @@
-from jumar.recipe.section import Section
+"""The recipe's `reward` and `grading` keys."""
 
-RewardOptions = str
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, SecretStr, TypeAdapter, model_validator
+
+from jumar.errors import did_you_mean
+from jumar.recipe.section import Count, Section, Share
+from jumar.usercode import is_reference
+
+Seconds = Annotated[float, Field(gt=0, le=1e6)]
+Url = Annotated[str, Field(pattern=r"^https?://")]
+
+
+class MathReward(Section):
+    name: Literal["math"] = "math"
+    """1 if the final answer equals `ground_truth`."""
+
+
+class ChoiceReward(Section):
+    name: Literal["choice"] = "choice"
+    """1 if the chosen letter is `ground_truth`."""
+    unboxed: Share = 1.0
+    """The reward for the right letter outside a box."""
+
+
+class InstructionsReward(Section):
+    name: Literal["instructions"] = "instructions"
+    """1 if the response keeps every constraint in `ground_truth`."""
+
+
+class CodeReward(Section):
+    name: Literal["code"] = "code"
+    """1 if the response's Python passes all of `test_cases`."""
+    time_limit: Seconds = 10.0
+    """Seconds for one run of the solution. A slower solution is wrong."""
+    url: Url | None = None
+    """The `run_code` address of a SandboxFusion service. Without it, code runs on this machine."""
+
+
+class JudgeReward(Section):
+    name: Literal["judge"] = "judge"
+    """1 if a model finds that the response agrees with `ground_truth`."""
+    model: str
+    """The model's name at `url`; without `url`, a hub id or folder."""
+    url: Url | None = None
+    """An OpenAI-style base address, such as `http://localhost:8000/v1`."""
+    api_key: Annotated[SecretStr, Field(strict=False)] | None = None
+    """Sent to `url`. Defaults to the variable JUDGE_API_KEY."""
+    prompt: str | None = None
+    """Your own question for the judge, with `{question}`, `{response}` and `{reference}`. It must ask for YES or NO."""
+
+    @model_validator(mode="after")
+    def _shows_the_response(self) -> Self:
+        if self.prompt is not None and "{response}" not in self.prompt:
+            raise ValueError("the judge's prompt has no {response}, so the judge would never see it")
+        return self
+
+
+class FunctionReward(Section):
+    name: str
+    """`file.py:function`."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the function, after `response` and `row`."""
+
+
+RewardBlock = MathReward | ChoiceReward | InstructionsReward | CodeReward | JudgeReward | FunctionReward
+
+_BUILT_IN: dict[str, type[Section]] = {
+    "math": MathReward,
+    "choice": ChoiceReward,
+    "instructions": InstructionsReward,
+    "code": CodeReward,
+    "judge": JudgeReward,
+}
+
+
+def _block(value: Any) -> Any:
+    """Picks the class by name, so that a mistake is reported against that class alone."""
+    if isinstance(value, RewardBlock):
+        return value
+    block = {"name": value} if isinstance(value, str) else value
+    if not isinstance(block, dict) or not isinstance(name := block.get("name"), str):
+        raise ValueError("a reward is a built-in name, file.py:function, or a block with one of these as its `name`")
+    if is_reference(name):
+        return FunctionReward.model_validate(block)
+    if name not in _BUILT_IN:
+        raise ValueError(f"'{name}' is neither a built-in reward nor file.py:function. {did_you_mean(name, _BUILT_IN)}")
+    return _BUILT_IN[name].model_validate(block)
+
+
+OneReward = Annotated[RewardBlock, BeforeValidator(_block)]
+_BY_DOMAIN = TypeAdapter(dict[str, OneReward])
+
+
+def _block_or_map(value: Any) -> Any:
+    if isinstance(value, dict) and value and "name" not in value:
+        return _BY_DOMAIN.validate_python({str(domain): reward for domain, reward in value.items()})
+    return _block(value)
+
+
+RewardOptions = Annotated[RewardBlock | dict[str, RewardBlock], BeforeValidator(_block_or_map)]
 
 
 class GradingOptions(Section):
-    timeout: float = 10.0
-    """Seconds that grading one response may take."""
+    timeout: Seconds | None = None
+    """Seconds that grading one response may take: by default 10 for a rule, else 120. Longer is an error."""
+    workers: Count | None = None
+    """Responses that each reward grades at once: by default the cores (at most 16), or 64 for what only waits."""
+    max_errors: Share = 0.1
+    """The share of recent responses that may fail to be graded before the run stops."""
+    sandbox: bool = True
+    """False runs model-written code with your own rights, files and network."""
+    sandbox_memory_mb: Annotated[int, Field(ge=64)] = 1024
+    """Memory for one run of model-written code."""
