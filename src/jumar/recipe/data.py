@@ -1,12 +1,63 @@
-from jumar.recipe.section import Count, Section
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from jumar.recipe.section import Count, Section, Share
+
+Cell = str | int | float | bool
+Column = Literal["text", "messages", "system", "prompt", "input", "completion", "chosen", "rejected", "ground_truth"]
+
+
+class DataEntry(Section):
+    """One part of a mixture."""
+
+    path: str
+    """A file, folder, glob or hub data set."""
+    weight: Annotated[float, Field(gt=0)] | None = None
+    """This entry's share of the rows drawn, relative to the others. With no weights, entries are simply joined."""
+    where: dict[str, Cell | list[Cell]] = {}
+    """Keeps only the rows in which each of these columns has this value, or one of these values."""
+    domain: str | None = None
+    """Sets the `domain` column of these rows, which picks their reward."""
+    subset: str | None = None
+    """The configuration of a hub data set."""
+    split: str | None = None
+    """The split of a hub data set or folder. By default train, or for `data.eval` validation, else test."""
 
 
 class DataOptions(Section):
-    train: str | None = None
-    """A file, folder, glob or hub data set."""
-    eval: str | None = None
+    train: str | list[str | DataEntry] | None = None
+    """A file, folder, glob or hub data set, or a list of these."""
+    eval: str | list[str | DataEntry] | None = None
     """Held-out rows."""
     shuffle: bool = True
     """False reads rows in file order."""
-    max_length: Count = 4096
+    max_length: Annotated[Count, Field(ge=2)] = 4096
     """The most tokens in a sample, prompt and response together."""
+    columns: dict[Column, str] = {}
+    """Names the column that holds each field, where it isn't recognised, as in {prompt: title, completion: body}."""
+    template_options: dict[str, Any] = {}
+    """Variables for the chat template, as in {enable_thinking: false}."""
+    streaming: bool = False
+    """Reads `data.train` as it is needed, for a corpus larger than memory. Its length is then unknown."""
+    overlong: Literal["skip", "cut"] = "skip"
+    """What happens to an SFT or DPO row above `max_length`: it is left out, or loses its end."""
+    max_overlong: Share = 0.5
+    """The run stops if more than this share of rows is skipped for length."""
+    max_unreadable: Share = 0.01
+    """The run stops if more than this share of rows can't be read."""
+
+    @field_validator("train", "eval")
+    @classmethod
+    def _weigh_all_or_none(cls, value: str | list[str | DataEntry] | None) -> str | list[str | DataEntry] | None:
+        if isinstance(value, list):
+            if not value:
+                raise ValueError("the list is empty")
+            if len({isinstance(entry, str) or entry.weight is None for entry in value}) > 1:
+                raise ValueError("give every entry a weight, or none")
+        return value
+
+    def entries(self, split: Literal["train", "eval"]) -> list[DataEntry]:
+        value = self.train if split == "train" else self.eval
+        listed = [value] if isinstance(value, str) else value or []
+        return [DataEntry(path=entry) if isinstance(entry, str) else entry for entry in listed]

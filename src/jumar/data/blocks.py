@@ -1,0 +1,195 @@
+"""Cuts data files into blocks that can be read apart: byte ranges, Parquet row groups, or else whole files."""
+
+import hashlib
+import logging
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jumar.data.decoding import (
+    NOT_TEXT,
+    bounded_lines,
+    guess_encoding,
+    is_gzip,
+    is_undecoded,
+    open_bytes,
+    open_raw,
+    open_text,
+)
+from jumar.data.files import KINDS, Split, find_files, suffix_of
+from jumar.data.formats import KNOWN_COLUMNS
+from jumar.data.json_rows import is_one_a_line, parse_line, read_document
+from jumar.data.rows import MAX_ROW_SIZE, TOO_LARGE, Row, Unreadable, plain_name
+from jumar.data.table_rows import read_table
+from jumar.errors import InputError
+from jumar.recipe.data import DataEntry, DataOptions
+
+log = logging.getLogger(__name__)
+
+BLOCK_BYTES = 1 << 18  # stored positions depend on it
+_HEAD_BYTES = 1 << 18
+_COUNT_LINES_WITHIN = 1 << 30
+
+
+class DataFile:
+    """Opening one reads its start or its footer only."""
+
+    def __init__(self, path: str, name: str, entry: DataEntry, columns: frozenset[str]) -> None:
+        self.path, self.name, self.entry, self._columns = path, name, entry, columns
+        self._kind = KINDS[suffix_of(path)]
+        self.seekable = False  # whether its blocks are byte ranges
+        self.blocks = 1
+        with self._explained(), open_raw(path) as raw:
+            packed, head = is_gzip(raw), raw.read(64)
+            self.size = raw.seek(0, os.SEEK_END)
+            if head.startswith(b"version https://git-lfs"):
+                raise InputError(f"{name} is a Git LFS pointer, not the data. Fetch it with: git lfs pull")
+            if not self.size:
+                self.blocks = 0
+            elif self._kind == "parquet":
+                self.blocks = _parquet(raw).num_row_groups
+            elif self._kind != "arrow":
+                self._look_at_text(packed)
+
+    def _look_at_text(self, packed: bool) -> None:
+        with open_bytes(self.path) as file:
+            head = file.read(_HEAD_BYTES)
+        if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise InputError(f"{self.name} is a spreadsheet or a zip archive. Save it as CSV, or unpack it.")
+        self._encoding = guess_encoding(head, western=self._kind != "json")
+        if not self._encoding.startswith("utf"):
+            log.warning(f"{self.name} is not UTF-8, and is read as {self._encoding}. If it isn't, save it as UTF-8.")
+        text = head.decode(self._encoding, "replace").lstrip("\ufeff")
+        if self._kind == "json" and is_one_a_line(text.replace("\r", "\n"), suffix_of(self.path) != ".json"):
+            self._kind = "jsonl"
+        ends_in_newlines = "\n" in text or "\r" not in text
+        if self._kind in ("jsonl", "text") and self._encoding == "utf-8" and ends_in_newlines and not packed:
+            self.seekable, self.blocks = True, -(-self.size // BLOCK_BYTES)
+
+    def rows(self, block: int, first_line: int | None = None) -> Iterator[Row | Unreadable]:
+        """A byte range's rows are named by offset, as "name@123", unless the range's `first_line` is given."""
+        with self._explained():
+            if self.seekable:
+                yield from self._range_rows(block, 1 if block == 0 else first_line)
+            elif self._kind in ("parquet", "arrow"):
+                yield from self._arrow_rows(block)
+            else:
+                with open_text(self.path, self._encoding) as file:
+                    if self._kind == "json":
+                        yield from read_document(file, self.name)
+                    elif self._kind == "table":
+                        yield from read_table(file, self.name, self._columns)
+                    else:
+                        for number, line in enumerate(bounded_lines(file), 1):
+                            yield from self._line_row(line, f"{self.name}:{number}")
+
+    def _range_rows(self, block: int, number: int | None) -> Iterator[Row | Unreadable]:
+        """A block owns the lines whose preceding newline is in it."""
+        start, end = block * BLOCK_BYTES, (block + 1) * BLOCK_BYTES
+        with open_raw(self.path) as file:
+            if file.seek(0, os.SEEK_END) != self.size:
+                raise InputError(f"{self.name} has changed since the run began.")
+            file.seek(start)
+            if block and not file.readline(BLOCK_BYTES).endswith(b"\n"):
+                return
+            lines = bounded_lines(file)
+            while (offset := file.tell()) <= end and (line := next(lines, None)):
+                origin = f"{self.name}@{offset}" if number is None else f"{self.name}:{number}"
+                if len(line) > MAX_ROW_SIZE:
+                    yield Unreadable(origin, TOO_LARGE)
+                    return  # it runs past this block's end
+                yield from self._line_row(line.decode("utf-8", "surrogateescape"), origin)
+                number = number and number + 1
+
+    def _line_row(self, line: str, origin: str) -> Iterator[Row | Unreadable]:
+        if len(line) > MAX_ROW_SIZE:
+            yield Unreadable(origin, TOO_LARGE)
+        elif (line := line.lstrip("\ufeff").rstrip("\r\n\x1a")).strip():
+            if is_undecoded(line) or "\0" in line:
+                yield Unreadable(origin, NOT_TEXT)
+            else:
+                yield parse_line(line, origin) if self._kind == "jsonl" else Row({"text": line}, origin)
+
+    def _arrow_rows(self, block: int) -> Iterator[Row]:
+        from pyarrow import ipc
+
+        number = 0
+        with open_raw(self.path) as raw:
+            if self._kind == "parquet":
+                table = _parquet(raw)
+                number = sum(table.metadata.row_group(group).num_rows for group in range(block))
+                batches = table.iter_batches(batch_size=64, row_groups=[block], use_threads=False)
+            elif raw.read(6) == b"ARROW1":
+                indexed = ipc.open_file(raw)
+                batches = map(indexed.get_batch, range(indexed.num_record_batches))
+            else:
+                raw.seek(0)
+                batches = ipc.open_stream(raw)
+            for batch in batches:
+                for fields in batch.to_pylist():
+                    number += 1
+                    yield Row({key: _unpadded(value) for key, value in fields.items()}, f"{self.name}: row {number}")
+
+    def newlines(self, block: int) -> int:
+        with self._explained(), open_raw(self.path) as file:
+            file.seek(block * BLOCK_BYTES)
+            return file.read(BLOCK_BYTES).count(b"\n")
+
+    def with_line(self, origin: str) -> str:
+        """Turns "name@offset" into "name:line". It reads the file up to there, so it is for messages only."""
+        if not origin.startswith(f"{self.name}@"):
+            return origin
+        offset = int(origin.rpartition("@")[2])
+        if offset > _COUNT_LINES_WITHIN:
+            return f"{self.name}, at byte {offset}"
+        with open_raw(self.path) as file:
+            before = sum(file.read(min(1 << 20, offset - at)).count(b"\n") for at in range(0, offset, 1 << 20))
+        return f"{self.name}:{before + 1}"
+
+    def fingerprint(self) -> str:
+        """Of the size and 16 spread samples; of all of a file up to 256 KiB. A hub URL names its revision."""
+        digest = hashlib.blake2b(str(self.size).encode(), digest_size=8)
+        if "://" in self.path:
+            return digest.hexdigest()
+        with self._explained(), open_raw(self.path) as file:
+            for sample in range(16):
+                file.seek(max(0, self.size - (1 << 14)) * sample // 15)
+                digest.update(file.read(1 << 14))
+        return digest.hexdigest()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, ValueError, zlib.error) as error:  # Arrow's and Unicode's are among these
+            raise InputError(f"{self.name} can't be read; is it damaged or cut short? {error}") from error
+
+
+@dataclass(frozen=True)
+class Block:
+    file: DataFile
+    index: int
+
+
+def open_files(entry: DataEntry, split: Split, options: DataOptions) -> list[DataFile]:
+    paths = find_files(entry, split, options.streaming)
+    folder = os.path.commonpath([Path(path).absolute().parent for path in paths])
+    columns = KNOWN_COLUMNS | {plain_name(column) for column in options.columns.values()}
+    return [DataFile(path, os.path.relpath(path, folder), entry, columns) for path in paths]
+
+
+def _parquet(file: Any) -> Any:
+    from pyarrow import parquet
+
+    return parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+
+
+def _unpadded(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all of them, filled with nulls."""
+    if isinstance(value, dict):
+        return {key: _unpadded(item) for key, item in value.items() if item is not None}
+    return [_unpadded(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,102 @@
+"""The unit of background work: some rows of one block, filtered and encoded."""
+
+import traceback
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from jumar.data.blocks import DataFile
+from jumar.data.rows import Cut, Overlong, Row, RowError, Unreadable
+from jumar.data.tally import EXAMPLES, Fault
+from jumar.errors import InputError, JumarError
+from jumar.types import Peers, T
+
+Rows = list[Row | Unreadable]
+
+
+@dataclass
+class Chunk:
+    items: list[Any] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    faults: list[Fault] = field(default_factory=list)
+    checksums: bytearray = field(default_factory=bytearray)  # of each row that gave items
+
+    def note(self, kind: str, file: DataFile, origin: str, reason: str) -> None:
+        self.counts[kind] += 1
+        if self.counts[kind] <= EXAMPLES:
+            self.faults.append(Fault(kind, file, origin, reason))
+
+
+def batched(rows: Iterable[Row | Unreadable], size: float) -> Iterator[tuple[Rows, bool]]:
+    """Lists of about `size` characters, each with whether another follows."""
+    batch: Rows = []
+    filled = 0
+    for row in rows:
+        if filled >= size:
+            yield batch, True
+            batch, filled = [], 0
+        batch.append(row)
+        filled += 64 + (_size(row.fields) if isinstance(row, Row) else 0)
+    yield batch, False
+
+
+def encode_rows(rows: Rows, file: DataFile, encode: Callable[[Row], list[Any]]) -> Chunk:
+    chunk, entry = Chunk(), file.entry
+    wanted = {
+        column: {_spelled(value) for value in (values if isinstance(values, list) else [values])}
+        for column, values in entry.where.items()
+    }
+    for row in rows:
+        if isinstance(row, Row) and not all(_spelled(row.get(column)) in values for column, values in wanted.items()):
+            chunk.counts["filtered"] += 1
+            continue
+        chunk.counts["read"] += 1
+        if isinstance(row, Unreadable):
+            chunk.note("unreadable", file, row.origin, row.reason)
+            continue
+        try:
+            items = encode(Row({**row.fields, "domain": entry.domain}, row.origin) if entry.domain else row)
+        except RowError as error:
+            chunk.note("overlong" if isinstance(error, Overlong) else "unreadable", file, row.origin, str(error))
+            continue
+        except InputError as error:
+            raise InputError(f"{file.with_line(row.origin)}: {error}") from error
+        if isinstance(items, Cut):
+            chunk.note("cut", file, row.origin, "it loses its end to data.max_length")
+        chunk.items += items
+        chunk.checksums += zlib.crc32(str(row.fields).encode(errors="replace"), len(items)).to_bytes(4)
+    return chunk
+
+
+def together(peers: Peers, work: Callable[[], T]) -> list[T]:
+    """Every rank's result. If one rank's work fails, all raise, so that none is left waiting."""
+    if peers.size == 1:
+        return [work()]
+    outcome: Any
+    try:
+        outcome = work()
+    except JumarError as error:
+        outcome = error
+    except Exception:
+        outcome = JumarError(f"Rank {peers.rank} failed to read its share of the data:\n{traceback.format_exc()}")
+    outcomes = peers.gather(outcome)
+    for outcome in outcomes:
+        if isinstance(outcome, JumarError):
+            raise outcome
+    return outcomes
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list):
+        return sum(map(_size, value))
+    return len(value) if isinstance(value, str | bytes) else 8
+
+
+def _spelled(value: Any) -> str:
+    """3, 3.0 and "3" are one value, as they are in a CSV file."""
+    text = str(value).strip()
+    return text.lower() if text.lower() in ("true", "false") else text.removesuffix(".0")

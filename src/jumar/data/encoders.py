@@ -1,0 +1,97 @@
+"""Turns a row into what a task trains on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jumar.data.chat import ChatFormat
+from jumar.data.formats import Layout
+from jumar.data.rows import Cut, Overlong, Row, RowError
+from jumar.errors import InputError
+from jumar.recipe.data import DataOptions
+from jumar.types import Message, Prompt, Sample, Unit
+
+Encode = Callable[[Row], list[Any]]
+
+
+def encoder_for(task: str, chat: ChatFormat, options: DataOptions, reserved: int = 0) -> Encode:
+    """`reserved` tokens of `max_length` stay free for the response to a prompt. The result raises RowError."""
+    if reserved >= options.max_length:
+        raise InputError(
+            f"data.max_length ({options.max_length}) leaves no room for a prompt beside {reserved} new tokens. "
+            "Raise it, or lower rollout.max_new_tokens."
+        )
+    encoder = _Encoder(chat, options, reserved)
+    by_task: dict[str, Encode] = {
+        "pretrain": encoder.document,
+        "sft": encoder.dialogue,
+        "dpo": encoder.pair,
+        "rlvr": encoder.prompt,
+        "agentic": encoder.prompt,
+    }
+    return by_task[task]
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    chat: ChatFormat
+    options: DataOptions
+    reserved: int
+
+    def document(self, row: Row) -> list[Unit]:
+        """Pieces overlap by one token, since nothing predicts the first token of a piece."""
+        tokens, length = self.chat.document(Layout(row, self.options.columns).text()), self.options.max_length
+        pieces = [tokens[start : start + length] for start in range(0, len(tokens) - 1, length - 1)]
+        if not pieces:
+            raise RowError("the text has no token to train")
+        return [(Sample(piece, np.arange(len(piece)) > 0, origin=row.origin),) for piece in pieces]
+
+    def dialogue(self, row: Row) -> list[Unit]:
+        layout = Layout(row, self.options.columns)
+        return self._fitted([self._sample(layout.dialogue(), layout)], row)
+
+    def pair(self, row: Row) -> list[Unit]:
+        layout = Layout(row, self.options.columns)
+        chosen, rejected = sides = [self._sample(messages, layout) for messages in layout.pair()]
+        # One answer's first token may take in the prompt's last character. Both are scored from the same point.
+        shared = min(side.trained.argmax() for side in sides)
+        if not np.array_equal(chosen.tokens[:shared], rejected.tokens[:shared]):
+            raise RowError("the chat template writes the prompt differently for the chosen and the rejected answer")
+        for side in sides:
+            side.trained[shared : side.trained.argmax()] = True
+        return self._fitted(sides, row)
+
+    def prompt(self, row: Row) -> list[Prompt]:
+        layout = Layout(row, self.options.columns)
+        messages = layout.prompt()
+        if messages[-1]["role"] == "assistant":
+            raise RowError("the messages end with the assistant's answer. Move it to the column ground_truth")
+        tokens = self.chat.prompt(messages, layout.tools())
+        if len(tokens) + self.reserved > self.options.max_length:
+            raise Overlong(
+                f"the prompt's {len(tokens)} tokens and {self.reserved} new ones exceed "
+                f"data.max_length ({self.options.max_length})"
+            )
+        fields = {**row.fields, "messages": messages}
+        if (truth := layout.ground_truth()) is not None:
+            fields["ground_truth"] = truth
+        return [Prompt(messages, tokens, fields, row.origin)]
+
+    def _sample(self, messages: list[Message], layout: Layout) -> Sample:
+        answers = [message for message in messages if message["role"] == "assistant" and message.get("loss_mask", 1)]
+        if not any(message["content"].strip() or message.get("tool_calls") for message in answers):
+            raise RowError("there is nothing to train: every assistant turn is missing, empty or masked")
+        return self.chat.dialogue(messages, layout.tools())
+
+    def _fitted(self, samples: list[Sample], row: Row) -> list[Unit]:
+        limit, longest = self.options.max_length, max(map(len, samples))
+        unit = tuple(Sample(sample.tokens[:limit], sample.trained[:limit], origin=row.origin) for sample in samples)
+        if longest <= limit:
+            return [unit]
+        if self.options.overlong == "skip":
+            raise Overlong(f"its {longest} tokens exceed data.max_length ({limit})")
+        if not all(sample.trained.any() for sample in unit):
+            raise Overlong(f"its prompt alone fills data.max_length ({limit})")
+        return Cut([unit])
