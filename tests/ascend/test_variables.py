@@ -54,10 +54,10 @@ def test_deterministic_mode_covers_hccl(given, used):
     assert (recorded["HCCL_DETERMINISTIC"], recorded["CLOSE_MATMUL_K_SHIFT"]) == (used, "1")
 
 
-def test_a_default_never_overrides_a_users_setting_of_another_name():
-    environ = {"HCCL_IF_BASE_PORT": "23456", "PYTORCH_ALLOC_CONF": "max_split_size_mb:256"}
+def test_no_port_range_overrides_the_users_port():
+    environ = {"HCCL_IF_BASE_PORT": "23456"}
     prepare("trainer", environ, deterministic=False)
-    assert not {"HCCL_HOST_SOCKET_PORT_RANGE", ALLOCATOR} & environ.keys()
+    assert "HCCL_HOST_SOCKET_PORT_RANGE" not in environ
 
 
 @pytest.mark.parametrize(

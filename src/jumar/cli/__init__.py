@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from jumar.cli.docker import docker
+from jumar.cli.doctor import doctor
 from jumar.errors import JumarError
 
 app = typer.Typer(
@@ -12,6 +14,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(doctor)
+app.add_typer(docker, name="docker")
 
 
 @app.callback()

@@ -96,8 +96,6 @@ def prepare(role: Role, environ: MutableMapping[str, str], deterministic: bool) 
     defaults = dict(DEFAULTS[role])
     if "HCCL_IF_BASE_PORT" in environ:  # A range would override the user's port, which a firewall may depend on.
         del defaults["HCCL_HOST_SOCKET_PORT_RANGE"]
-    if "PYTORCH_ALLOC_CONF" in environ:  # The same setting under its newer name.
-        defaults.pop(ALLOCATOR, None)
     if role == "sampler":
         _drop_what_breaks_vllm(environ)
     if deterministic:
@@ -113,7 +111,7 @@ def prepare(role: Role, environ: MutableMapping[str, str], deterministic: bool) 
 
 
 def in_force(environ: Mapping[str, str]) -> dict[str, str]:
-    known = {*DEFAULTS["trainer"], *DEFAULTS["sampler"], *DETERMINISTIC, "PYTORCH_ALLOC_CONF"}
+    known = {*DEFAULTS["trainer"], *DEFAULTS["sampler"], *DETERMINISTIC}
     return {
         name: environ[name]
         for name in sorted(environ)
@@ -125,14 +123,13 @@ def _drop_what_breaks_vllm(environ: MutableMapping[str, str]) -> None:
     for name, (values, reason) in _BREAKS_SAMPLER.items():
         if environ.get(name) in values:
             _drop(environ, name, f"in vLLM, {reason}")
-    for name in (ALLOCATOR, "PYTORCH_ALLOC_CONF"):
-        options = environ.get(name, "").split(",")
-        kept = [option for option in options if option.replace(" ", "") != "expandable_segments:True"]
-        if kept != options:
-            log.warning("vLLM runs without the expandable_segments:True of %s: its sleep mode refuses that.", name)
-            del environ[name]
-            if kept:
-                environ[name] = ",".join(kept)
+    options = environ.get(ALLOCATOR, "").split(",")
+    kept = [option for option in options if option.replace(" ", "") != "expandable_segments:True"]
+    if kept != options:
+        log.warning("vLLM runs without the expandable_segments:True of %s: its sleep mode refuses that.", ALLOCATOR)
+        del environ[ALLOCATOR]
+        if kept:
+            environ[ALLOCATOR] = ",".join(kept)
 
 
 def _drop(environ: MutableMapping[str, str], name: str, reason: str) -> None:

@@ -1,0 +1,65 @@
+"""`jumar doctor`."""
+
+import io
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from jumar.diagnose.doctor import examine
+from jumar.diagnose.explain import explain
+from jumar.diagnose.host import Finding, Host
+from jumar.errors import InputError
+
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+
+
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    log: Annotated[
+        Path | None, typer.Option("--explain", metavar="LOG", help="Find the first real error in a log; - is stdin.")
+    ] = None,
+) -> None:
+    """Check this machine, or explain an error log."""
+    if log is not None:
+        _explain(log, as_json)
+        return
+    findings = examine(Host())
+    healthy = all(finding.status != "fail" for finding in findings)
+    if as_json:
+        print(json.dumps({"ok": healthy, "findings": [asdict(finding) for finding in findings]}))
+    else:
+        _show(findings)
+    raise typer.Exit(0 if healthy else 1)
+
+
+def _show(findings: list[Finding]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column()
+    table.add_column()
+    table.add_column(overflow="fold")
+    for finding in findings:
+        advice = f"\nFix: {finding.fix}" if finding.fix else ""
+        table.add_row(Text(finding.status, _COLOURS[finding.status]), finding.check, Text(finding.detail + advice))
+    Console().print(table)
+
+
+def _explain(log: Path, as_json: bool) -> None:
+    try:
+        stream = sys.stdin.buffer if str(log) == "-" else log.open("rb")
+        with io.TextIOWrapper(stream, encoding="utf-8", errors="replace") as lines:
+            found = explain(lines)
+    except OSError as error:
+        raise InputError(f"Cannot read the log {log}: {error.strerror}.") from None
+    if as_json:
+        print(json.dumps({"error": asdict(found) if found else None}))
+    elif found:
+        print(f"{log}, line {found.line}\n{found}")
+    else:
+        print(f"{log} has no error of the Ascend stack that Jumar knows.")

@@ -1,0 +1,30 @@
+# What the tests need of the Ascend stack. The Makefile includes this.
+
+VENV ?= .venv
+PYTHON ?= python3
+STACK := .venv-stack
+STACK_TESTS := $(wildcard tests/ascend tests/kernels tests/models tests/parallel)
+
+# The tests read operator schemas from the torch-npu wheel. Installed, it would break `import torch` without CANN.
+fetch_torch_npu = rm -rf $(1)/torch-npu && $(1)/bin/pip download --quiet --no-deps --only-binary :all: \
+	--platform manylinux_2_28_x86_64 --python-version 3.11 --dest $(1)/torch-npu -c constraints/ascend.txt torch-npu
+
+.PHONY: torch-npu-wheel test-stack
+
+torch-npu-wheel: $(VENV)/torch-npu/fetched
+
+$(VENV)/torch-npu/fetched: constraints/ascend.txt | setup
+	$(call fetch_torch_npu,$(VENV))
+	touch $@
+
+# uv can leave torch out of a resolution, which pip cannot, and so torch's unused dependencies stay out too.
+$(STACK)/installed: pyproject.toml constraints/ascend.txt constraints/ascend-on-cpu.txt
+	$(PYTHON) -m venv $(STACK)
+	$(STACK)/bin/pip install --quiet --no-deps --no-compile uv -r constraints/ascend-on-cpu.txt
+	$(STACK)/bin/uv pip install --quiet --system-certs --python $(STACK)/bin/python -e '.[dev]' \
+		--constraints constraints/ascend.txt --excludes constraints/ascend-on-cpu.txt
+	$(call fetch_torch_npu,$(STACK))
+	touch $@
+
+test-stack: $(STACK)/installed
+	OMP_NUM_THREADS=1 $(STACK)/bin/python -m pytest -m "not hub" $(STACK_TESTS)
