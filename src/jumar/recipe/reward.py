@@ -33,7 +33,7 @@ class CodeReward(Section):
     name: Literal["code"] = "code"
     """1 if the response's Python passes all of `test_cases`."""
     time_limit: Seconds = 10.0
-    """Seconds for one run of the solution. A slower solution is wrong."""
+    """Seconds of processor time for one run of the solution. A slower solution is wrong."""
     url: Url | None = None
     """The `run_code` address of a SandboxFusion service. Without it, code runs on this machine."""
 
@@ -104,7 +104,7 @@ RewardOptions = Annotated[RewardBlock | dict[str, RewardBlock], BeforeValidator(
 
 class GradingOptions(Section):
     timeout: Seconds | None = None
-    """Seconds that grading one response may take: by default 10 for a rule, else 120. Longer is an error."""
+    """Seconds that grading a response may take: 10 for a built-in rule, 120 for a judge or your function."""
     workers: Count | None = None
     """Responses that each reward grades at once: by default the cores (at most 16), or 64 for what only waits."""
     max_errors: Share = 0.1

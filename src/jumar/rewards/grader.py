@@ -1,19 +1,28 @@
 """Sends each response to its domain's reward, and keeps count of the errors."""
 
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
+from functools import partial
 
 from pydantic import TypeAdapter, ValidationError
 
 from jumar.errors import InputError, JumarError, did_you_mean
-from jumar.recipe.reward import FunctionReward, GradingOptions, MathReward, RewardBlock, RewardOptions
-from jumar.rewards import maths
+from jumar.recipe.reward import (
+    ChoiceReward,
+    CodeReward,
+    FunctionReward,
+    GradingOptions,
+    InstructionsReward,
+    JudgeReward,
+    MathReward,
+    RewardBlock,
+    RewardOptions,
+)
+from jumar.rewards import choice, instructions, maths
+from jumar.rewards.code import Code
 from jumar.rewards.function import Function
+from jumar.rewards.judge import Judge, LocalModel
 from jumar.rewards.nursery import describe
 from jumar.rewards.reward import Reward, Row, Rule
-from jumar.types import Message
-
-LocalModel = Callable[[str], Callable[[list[Message]], Awaitable[str]]]
 
 # The share of errors is taken over this many responses, so that neither one early error stops a run nor a long good
 # stretch hides a grader that has just broken.
@@ -78,7 +87,7 @@ class _Counted:
         try:
             self.reward.check(row)
         except InputError as error:
-            raise InputError(f"the reward '{self.block.name}' can't grade this row: {error}.") from None
+            raise InputError(f"the reward '{self.block.name}' can't grade this row: {error}") from None
 
     async def grade(self, response: str, row: Row) -> float:
         # Numbered as asked, not as finished: a batch's timeouts all finish last, and would look like a burst.
@@ -117,7 +126,14 @@ def parse_reward(value: object) -> RewardOptions:
 def _build(block: RewardBlock, options: GradingOptions, local_model: LocalModel | None) -> Reward:
     match block:
         case MathReward():
-            return Rule(maths.read_truth, maths.score, options, imports="jumar.rewards.symbolic")
+            return Rule(maths.read_truth, maths.score, options, "jumar.rewards.symbolic")
+        case ChoiceReward():
+            return Rule(choice.read_truth, partial(choice.score, unboxed=block.unboxed), options, choice.__name__)
+        case InstructionsReward():
+            return Rule(instructions.read_truth, instructions.score, options, instructions.__name__)
+        case CodeReward():
+            return Code(block, options)
+        case JudgeReward():
+            return Judge(block, options, local_model)
         case FunctionReward():
             return Function(block, options)
-    raise InputError(f"The reward '{block.name}' is not available.")

@@ -78,11 +78,11 @@ class Rule:
         read: Callable[[Any], Any],
         score: Callable[[str, Any], float],
         options: GradingOptions,
-        imports: str | None = None,
+        module: str,
     ) -> None:
         self._read, self._score = read, score
         self._timeout = options.timeout or RULE_SECONDS
-        workers = Workers(partial(importlib.import_module, imports or "jumar.rewards.reward"))
+        workers = Workers(partial(importlib.import_module, module))
         self._pool = Pool(workers, processes(options), _limit_memory)
 
     def check(self, row: Row) -> None:
