@@ -16,6 +16,14 @@ class InputError(JumarError):
     exit_status = 2
 
 
+class EpisodeError(JumarError):
+    """A grader or an environment failed. That costs one episode, and is not the model's failure."""
+
+
+class Interrupted(JumarError):
+    """A signal asked the run to stop."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message: the nearest choice, or else all of them."""
     known = sorted(choices)

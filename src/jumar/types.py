@@ -46,6 +46,10 @@ class Batch:
 class Source(Protocol):
     """Makes batches. Its state is JSON, the same on every rank, and independent of the rank count."""
 
+    @property
+    def finished(self) -> bool:
+        """Whether the last epoch has ended."""
+
     def batch(self, step: int) -> Batch: ...
 
     def state(self) -> dict[str, Any]: ...
@@ -61,6 +65,34 @@ class Prompt:
     tokens: Tokens  # ends where the assistant's turn begins
     row: dict[str, Any]  # every column, as a reward sees it
     origin: str
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What an episode says to the model, at its start or after a reply."""
+
+    messages: list[Message]  # to append to the chat
+    tools: list[dict[str, Any]] | None = None
+    reward: float = 0.0
+    done: bool = False
+    state: str = ""  # the bare observation; turns taken from equal states can be compared
+    success: bool | None = None
+    valid: bool | None = None  # whether the reply could be read as an action
+
+
+class Session(Protocol):
+    """One episode's other side. It knows nothing of tokens."""
+
+    async def reset(self, seed: int) -> Observation: ...
+
+    async def step(self, reply: str) -> Observation: ...
+
+    async def close(self) -> None: ...
+
+    def windowed(self) -> list[Message]:
+        """The whole prompt for the coming turn, where the model sees only recent turns."""
+
+    def random_reply(self, rng: Any) -> str: ...
 
 
 @dataclass(frozen=True)

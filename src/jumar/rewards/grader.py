@@ -3,9 +3,7 @@
 from collections import Counter, deque
 from functools import partial
 
-from pydantic import TypeAdapter, ValidationError
-
-from jumar.errors import InputError, JumarError, did_you_mean
+from jumar.errors import EpisodeError, InputError, JumarError, did_you_mean
 from jumar.recipe.reward import (
     ChoiceReward,
     CodeReward,
@@ -22,6 +20,7 @@ from jumar.rewards.code import Code
 from jumar.rewards.function import Function
 from jumar.rewards.judge import Judge, LocalModel
 from jumar.rewards.nursery import describe
+from jumar.rewards.options import parse_block
 from jumar.rewards.reward import Reward, Row, Rule
 
 # The share of errors is taken over this many responses, so that neither one early error stops a run nor a long good
@@ -29,7 +28,7 @@ from jumar.rewards.reward import Reward, Row, Rule
 FEWEST, MOST = 50, 1000
 
 
-class GradingError(JumarError):
+class GradingError(EpisodeError):
     """This response has no reward. It is not a wrong answer."""
 
 
@@ -37,7 +36,7 @@ class Grader:
     """Use it from one event loop, in any thread."""
 
     def __init__(self, reward: RewardOptions | str, options: GradingOptions, local_model: LocalModel | None = None):
-        parsed = parse_reward(reward)
+        parsed = parse_block(RewardOptions, reward, "reward")
         blocks = parsed.items() if isinstance(parsed, dict) else [(None, parsed)]
         self._rewards: dict[str | None, _Counted] = {}
         try:
@@ -112,15 +111,6 @@ class _Counted:
                 f"grading.max_errors ({self._max_errors:g}) allows. The first causes:{first}\n"
                 "Mend the reward, or raise grading.timeout if it is only slow."
             )
-
-
-def parse_reward(value: object) -> RewardOptions:
-    try:
-        return TypeAdapter(RewardOptions).validate_python(value)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, ("reward", *first["loc"])))
-        raise InputError(f"{where}: {first['msg'].removeprefix('Value error, ')}") from None
 
 
 def _build(block: RewardBlock, options: GradingOptions, local_model: LocalModel | None) -> Reward:
