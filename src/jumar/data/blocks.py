@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from jumar.data.decoding import (
     NOT_TEXT,
@@ -22,11 +22,13 @@ from jumar.data.decoding import (
 )
 from jumar.data.files import KINDS, Split, find_files, suffix_of
 from jumar.data.formats import KNOWN_COLUMNS
-from jumar.data.json_rows import is_one_a_line, parse_line, read_document
+from jumar.data.json_rows import REMARK, is_one_a_line, parse_line, read_document
 from jumar.data.rows import MAX_ROW_SIZE, TOO_LARGE, Row, Unreadable, plain_name
+from jumar.data.sharing import divided, together
 from jumar.data.table_rows import read_table
 from jumar.errors import InputError
 from jumar.recipe.data import DataEntry, DataOptions
+from jumar.types import Peers
 
 log = logging.getLogger(__name__)
 
@@ -36,22 +38,26 @@ _COUNT_LINES_WITHIN = 1 << 30
 
 
 class DataFile:
-    """Opening one reads its start or its footer only."""
+    """Opening one reads only its start, its footer and a few samples."""
 
     def __init__(self, path: str, name: str, entry: DataEntry, columns: frozenset[str]) -> None:
         self.path, self.name, self.entry, self._columns = path, name, entry, columns
         self._kind = KINDS[suffix_of(path)]
         self.seekable = False  # whether its blocks are byte ranges
         self.blocks = 1
+        self.encoding = "utf-8"
         with self._explained(), open_raw(path) as raw:
             packed, head = is_gzip(raw), raw.read(64)
             self.size = raw.seek(0, os.SEEK_END)
+            self.fingerprint = _fingerprint(raw, self.size) if "://" not in path else f"{name} {self.size}"
             if head.startswith(b"version https://git-lfs"):
                 raise InputError(f"{name} is a Git LFS pointer, not the data. Fetch it with: git lfs pull")
             if not self.size:
                 self.blocks = 0
             elif self._kind == "parquet":
-                self.blocks = _parquet(raw).num_row_groups
+                from jumar.data.arrow_rows import row_groups
+
+                self.blocks = row_groups(raw)
             elif self._kind != "arrow":
                 self._look_at_text(packed)
 
@@ -60,14 +66,14 @@ class DataFile:
             head = file.read(_HEAD_BYTES)
         if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise InputError(f"{self.name} is a spreadsheet or a zip archive. Save it as CSV, or unpack it.")
-        self._encoding = guess_encoding(head, western=self._kind != "json")
-        if not self._encoding.startswith("utf"):
-            log.warning(f"{self.name} is not UTF-8, and is read as {self._encoding}. If it isn't, save it as UTF-8.")
-        text = head.decode(self._encoding, "replace").lstrip("\ufeff")
+        self.encoding = guess_encoding(head, western=self._kind != "json")
+        text = head.decode(self.encoding, "replace").lstrip("\ufeff")
+        if text.count("\0") > len(text) / 100:
+            raise InputError(f"{self.name} is not a text file. Is its extension right?")
         if self._kind == "json" and is_one_a_line(text.replace("\r", "\n"), suffix_of(self.path) != ".json"):
             self._kind = "jsonl"
         ends_in_newlines = "\n" in text or "\r" not in text
-        if self._kind in ("jsonl", "text") and self._encoding == "utf-8" and ends_in_newlines and not packed:
+        if self._kind in ("jsonl", "text") and self.encoding == "utf-8" and ends_in_newlines and not packed:
             self.seekable, self.blocks = True, -(-self.size // BLOCK_BYTES)
 
     def rows(self, block: int, first_line: int | None = None) -> Iterator[Row | Unreadable]:
@@ -78,7 +84,7 @@ class DataFile:
             elif self._kind in ("parquet", "arrow"):
                 yield from self._arrow_rows(block)
             else:
-                with open_text(self.path, self._encoding) as file:
+                with open_text(self.path, self.encoding) as file:
                     if self._kind == "json":
                         yield from read_document(file, self.name)
                     elif self._kind == "table":
@@ -109,32 +115,20 @@ class DataFile:
         if len(line) > MAX_ROW_SIZE:
             yield Unreadable(origin, TOO_LARGE)
         elif (line := line.lstrip("\ufeff").rstrip("\r\n\x1a")).strip():
-            if is_undecoded(line) or "\0" in line:
-                yield Unreadable(origin, NOT_TEXT)
-            else:
-                yield parse_line(line, origin) if self._kind == "jsonl" else Row({"text": line}, origin)
+            if self._kind == "text":
+                yield Unreadable(origin, NOT_TEXT) if is_undecoded(line) else Row({"text": line}, origin)
+            elif not line.lstrip().startswith(REMARK):
+                yield parse_line(line, origin)
 
     def _arrow_rows(self, block: int) -> Iterator[Row]:
-        from pyarrow import ipc
+        from jumar.data.arrow_rows import read_arrow, read_parquet
 
-        number = 0
         with open_raw(self.path) as raw:
-            if self._kind == "parquet":
-                table = _parquet(raw)
-                number = sum(table.metadata.row_group(group).num_rows for group in range(block))
-                batches = table.iter_batches(batch_size=64, row_groups=[block], use_threads=False)
-            elif raw.read(6) == b"ARROW1":
-                indexed = ipc.open_file(raw)
-                batches = map(indexed.get_batch, range(indexed.num_record_batches))
-            else:
-                raw.seek(0)
-                batches = ipc.open_stream(raw)
-            for batch in batches:
-                for fields in batch.to_pylist():
-                    number += 1
-                    yield Row({key: _unpadded(value) for key, value in fields.items()}, f"{self.name}: row {number}")
+            yield from read_parquet(raw, self.name, block) if self._kind == "parquet" else read_arrow(raw, self.name)
 
     def newlines(self, block: int) -> int:
+        if not self.seekable:
+            return 0
         with self._explained(), open_raw(self.path) as file:
             file.seek(block * BLOCK_BYTES)
             return file.read(BLOCK_BYTES).count(b"\n")
@@ -150,17 +144,6 @@ class DataFile:
             before = sum(file.read(min(1 << 20, offset - at)).count(b"\n") for at in range(0, offset, 1 << 20))
         return f"{self.name}:{before + 1}"
 
-    def fingerprint(self) -> str:
-        """Of the size and 16 spread samples; of all of a file up to 256 KiB. A hub URL names its revision."""
-        digest = hashlib.blake2b(str(self.size).encode(), digest_size=8)
-        if "://" in self.path:
-            return digest.hexdigest()
-        with self._explained(), open_raw(self.path) as file:
-            for sample in range(16):
-                file.seek(max(0, self.size - (1 << 14)) * sample // 15)
-                digest.update(file.read(1 << 14))
-        return digest.hexdigest()
-
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
@@ -175,21 +158,31 @@ class Block:
     index: int
 
 
-def open_files(entry: DataEntry, split: Split, options: DataOptions) -> list[DataFile]:
-    paths = find_files(entry, split, options.streaming)
+def open_files(entry: DataEntry, split: Split, options: DataOptions, peers: Peers) -> list[DataFile]:
+    def look() -> list[tuple[str, int]]:
+        paths = find_files(entry, split, options.streaming)
+        return [(path, 0 if "://" in path else Path(path).stat().st_size) for path in paths]
+
+    seen, *others = together(peers, look)
+    if any(other != seen for other in others):
+        raise InputError(
+            f"data.{split}: the ranks see different files for {entry.path}. "
+            "Put the same data at the same path on every machine."
+        )
+    paths = [path for path, _ in seen]
     folder = os.path.commonpath([Path(path).absolute().parent for path in paths])
     columns = KNOWN_COLUMNS | {plain_name(column) for column in options.columns.values()}
-    return [DataFile(path, os.path.relpath(path, folder), entry, columns) for path in paths]
+    files = divided(peers, lambda path: DataFile(path, os.path.relpath(path, folder), entry, columns), paths)
+    for file in files:
+        if peers.rank == 0 and not file.encoding.startswith("utf"):
+            log.warning(f"{file.name} is not UTF-8, and is read as {file.encoding}. If it isn't, save it as UTF-8.")
+    return files
 
 
-def _parquet(file: Any) -> Any:
-    from pyarrow import parquet
-
-    return parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-
-
-def _unpadded(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all of them, filled with nulls."""
-    if isinstance(value, dict):
-        return {key: _unpadded(item) for key, item in value.items() if item is not None}
-    return [_unpadded(item) for item in value] if isinstance(value, list) else value
+def _fingerprint(file: IO[bytes], size: int) -> str:
+    """Of the size and 16 spread samples, which cover a file of up to 256 KiB."""
+    digest = hashlib.blake2b(str(size).encode(), digest_size=8)
+    for sample in range(16):
+        file.seek(max(0, size - (1 << 14)) * sample // 15)
+        digest.update(file.read(1 << 14))
+    return digest.hexdigest()

@@ -1,6 +1,5 @@
 """The unit of background work: some rows of one block, filtered and encoded."""
 
-import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -10,8 +9,7 @@ from typing import Any
 from jumar.data.blocks import DataFile
 from jumar.data.rows import Cut, Overlong, Row, RowError, Unreadable
 from jumar.data.tally import EXAMPLES, Fault
-from jumar.errors import InputError, JumarError
-from jumar.types import Peers, T
+from jumar.errors import InputError
 
 Rows = list[Row | Unreadable]
 
@@ -66,26 +64,8 @@ def encode_rows(rows: Rows, file: DataFile, encode: Callable[[Row], list[Any]]) 
         if isinstance(items, Cut):
             chunk.note("cut", file, row.origin, "it loses its end to data.max_length")
         chunk.items += items
-        chunk.checksums += zlib.crc32(str(row.fields).encode(errors="replace"), len(items)).to_bytes(4)
+        chunk.checksums += zlib.crc32(ascii(row.fields).encode(), len(items)).to_bytes(4)
     return chunk
-
-
-def together(peers: Peers, work: Callable[[], T]) -> list[T]:
-    """Every rank's result. If one rank's work fails, all raise, so that none is left waiting."""
-    if peers.size == 1:
-        return [work()]
-    outcome: Any
-    try:
-        outcome = work()
-    except JumarError as error:
-        outcome = error
-    except Exception:
-        outcome = JumarError(f"Rank {peers.rank} failed to read its share of the data:\n{traceback.format_exc()}")
-    outcomes = peers.gather(outcome)
-    for outcome in outcomes:
-        if isinstance(outcome, JumarError):
-            raise outcome
-    return outcomes
 
 
 def _size(value: Any) -> int:

@@ -26,9 +26,10 @@ _UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a 
 def open_raw(path: str) -> IO[bytes]:
     if "://" not in path:
         return Path(path).open("rb")
-    import fsspec
+    from fsspec.core import url_to_fs
 
-    return fsspec.open(path, "rb").open()
+    system, inner = url_to_fs(path)
+    return system.open(inner, "rb", block_size=1 << 19)  # the default would fetch many times a block's size
 
 
 def is_gzip(file: IO[bytes]) -> bool:

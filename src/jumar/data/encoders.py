@@ -74,9 +74,8 @@ class _Encoder:
                 f"the prompt's {len(tokens)} tokens and {self.reserved} new ones exceed "
                 f"data.max_length ({self.options.max_length})"
             )
-        fields = {**row.fields, "messages": messages}
-        if (truth := layout.ground_truth()) is not None:
-            fields["ground_truth"] = truth
+        named = {"messages": messages, "ground_truth": layout.ground_truth(), "domain": row.get("domain")}
+        fields = row.fields | {name: value for name, value in named.items() if value is not None}
         return [Prompt(messages, tokens, fields, row.origin)]
 
     def _sample(self, messages: list[Message], layout: Layout) -> Sample:

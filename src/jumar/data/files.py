@@ -94,7 +94,7 @@ def _local_files(entry: DataEntry, split: Split) -> tuple[list[Path], list[Path]
     for file in files:
         if not file.is_file() or not os.access(file, os.R_OK):
             raise InputError(f"{key}: {file} can't be read. Is it a broken link, or another user's file?")
-    if not any(file.stat().st_size for file in files):
+    if all(file.stat().st_size < 4096 and not file.read_bytes().strip(b" \t\r\n\xef\xbb\xbf") for file in files):
         raise InputError(f"{key}: {entry.path} is empty.")
     return files, sorted(set(found) - set(files))
 
@@ -111,11 +111,13 @@ def _walk(folder: Path) -> list[Path]:
 def _of_split(files: list[Path], folder: Path, entry: DataEntry, split: Split) -> list[Path]:
     """A downloaded data set keeps its test rows beside its training rows, and they must not be trained on."""
     splits: dict[str, list[Path]] = {}
+    by_folder = (folder / "dataset_dict.json").exists() or (entry.split and (folder / entry.split).is_dir())
     for file in files:
-        if word := _SPLIT_WORD.search(str(file.relative_to(folder)).lower()):
+        within = file.relative_to(folder)
+        if by_folder:
+            splits.setdefault(within.parts[0], []).append(file)
+        elif word := _SPLIT_WORD.search(str(within).lower()):
             splits.setdefault(word[1], []).append(file)
-    if entry.split and (folder / entry.split).is_dir():
-        return [file for file in files if file.is_relative_to(folder / entry.split)]
     return splits[_pick_split(list(splits), entry, split)] if len(splits) > 1 or entry.split else files
 
 
@@ -126,7 +128,7 @@ def _pick_split(available: list[str], entry: DataEntry, split: Split) -> str:
             return name
     raise InputError(
         f"data.{split}: {entry.path} has no split '{wanted[0]}'; it has {', '.join(available) or 'none'}. "
-        f"Name one, as in [{{path: {entry.path}, split: NAME}}]."
+        f"Name one, as in [{{path: {entry.path}, split: NAME}}], or pick files with a glob."
     )
 
 
@@ -153,7 +155,8 @@ def _hub_files(entry: DataEntry, split: Split, streaming: bool) -> list[str]:
         raise
     except Exception as error:  # the library and its HTTP clients raise many kinds
         raise InputError(
-            f"data.{split}: {entry.path} is not a path here, and can't be loaded as a hub data set: {error}"
+            f"data.{split}: {entry.path} is not a path here, and can't be loaded as a hub data set: "
+            f"{error.__cause__ or error}"
         ) from error
     if strange := [file for file in files if suffix_of(file) not in KINDS]:
         raise InputError(f"data.{split}: {strange[0]} can't be streamed; only {_READABLE} can. Unset data.streaming.")

@@ -76,6 +76,13 @@ class Layout:
         if prompt is None and (extra is None or self._has("prompt")):
             self._need("prompt")
         parts = [as_text(part, "the prompt") for part in (prompt, extra) if part is not None]
+        for name in self._names("prompt"):
+            other = self._row.get(name)
+            if isinstance(other, str) and not any(other.strip() in part for part in parts):
+                raise InputError(
+                    f"the column '{name}' looks like a prompt, and so does another. Name the right one in "
+                    "data.columns, as in {prompt: question}, or join two, as in {prompt: instruction, input: question}"
+                )
         return self._with_system([*self._history(), {"role": "user", "content": "\n".join(parts)}])
 
     def _listed(self) -> Any:

@@ -12,12 +12,13 @@ from jumar.errors import InputError
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is harmless
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances")
-_GAP = re.compile(r"[\s,\ufeff]*")
+REMARK = ("//", "#", "```")  # lines that hold no row: comments, and the fence around a model's answer
+_GAP = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```)[^\n]*\n|```\s*\Z)+")
 
 
 def is_one_a_line(head: str, named_so: bool) -> bool:
     """Whether a file that starts so holds a row on each line. People mix up .json and .jsonl."""
-    lines = head.lstrip().split("\n")
+    lines = head[_past_gap(head, 0) :].split("\n")
     if lines[0].startswith("["):
         return False
     whole = [parse_line(line, "") for line in lines[:20] if line.startswith("{")]
@@ -33,14 +34,14 @@ def parse_line(line: str, origin: str) -> Row | Unreadable:
     except RecursionError:
         return Unreadable(origin, TOO_DEEP)
     except ValueError as error:
-        return Unreadable(origin, _explain(error))
+        return Unreadable(origin, NOT_TEXT if is_undecoded(line) else _explain(error))
 
 
 def read_document(file: IO[str], name: str) -> Iterator[Row | Unreadable]:
     """Holds one row in memory at a time. Past a syntax error no row can be told from the next, so that is fatal."""
     text, at, line, in_array = "", 0, 1, False
     while True:
-        start = _GAP.match(text, at).end()  # type: ignore[union-attr]
+        start = _past_gap(text, at)
         line += text.count("\n", at, start)
         at = start
         if at == len(text):
@@ -74,6 +75,10 @@ def read_document(file: IO[str], name: str) -> Iterator[Row | Unreadable]:
             yield _row(value, source, f"{name}:{line}")
         line += source.count("\n")
         at = end
+
+
+def _past_gap(text: str, at: int) -> int:
+    return gap.end() if (gap := _GAP.match(text, at)) else at
 
 
 def _wrapped(value: Any) -> list[Any] | None:

@@ -15,7 +15,8 @@ _ROLES = {
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
 }
-_LISTED_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.I | re.S)
+_ROLE_KEY = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.I)
+_CONTENT_KEY = re.compile(r"""["'](content|value)["']\s*:""", re.I)
 
 
 def as_text(value: Any, what: str) -> str:
@@ -30,10 +31,7 @@ def is_dialogue(value: Any) -> bool:
     """Whether a prompt or an answer is given as messages, perhaps written out in a string, rather than as text."""
     if not isinstance(value, str):
         return isinstance(value, list | dict)
-    try:
-        return bool(_LISTED_MESSAGES.match(value) and as_messages(value))
-    except RowError:
-        return False
+    return bool(re.match(r"\s*\[\s*\{", value) and _ROLE_KEY.search(value) and _CONTENT_KEY.search(value))
 
 
 def as_messages(value: Any) -> list[Message]:

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from jumar.data import blocks
 from jumar.data.blocks import Block, DataFile
-from jumar.data.chunks import Chunk, Rows, batched, encode_rows, together
+from jumar.data.chunks import Chunk, Rows, batched, encode_rows
 from jumar.data.rows import Row
+from jumar.data.sharing import divided, together
 from jumar.data.tally import Tally
 from jumar.seeds import derive_seed
 from jumar.types import Peers
@@ -100,14 +101,12 @@ class LoadedPool:
 
     def _first_lines(self, every: list[Block]) -> list[int]:
         """The number of each byte range's first line, from newlines that the ranks count between them."""
-        peers = self._reading.peers
-        mine = every[peers.rank :: peers.size]
-        counts = together(peers, lambda: [block.file.newlines(block.index) * block.file.seekable for block in mine])
+        counts = divided(self._reading.peers, lambda block: block.file.newlines(block.index), every)
         first_lines, before = [], 0
-        for number, block in enumerate(every):
+        for block, count in zip(every, counts, strict=True):
             before = before if block.index else 0
             first_lines.append(before + 2)  # a block's first line follows its first newline
-            before += counts[number % peers.size][number // peers.size]
+            before += count
         return first_lines
 
 
@@ -127,11 +126,7 @@ class StreamedPool:
         # Large blocks are read side by side, so file order takes them one at a time.
         self._width = WINDOW_BLOCKS if reading.seed is not None or all(file.seekable for file in files) else 1
         self._windows = math.ceil(self._starts[-1] / self._width)
-        prints = together(
-            reading.peers, lambda: [file.fingerprint() for file in files[reading.peers.rank :: reading.peers.size]]
-        )
-        size = reading.peers.size
-        self.fingerprint = _digest("".join(prints[n % size][n // size] for n in range(len(files))).encode())
+        self.fingerprint = _digest("".join(file.fingerprint for file in files).encode())
         if not self._windows:
             raise reading.tally.nothing_left()
         self.restore({"epoch": 0, "window": 0, "round": 0, "offset": 0, "counts": {}})
@@ -187,11 +182,10 @@ class StreamedPool:
         reading = self._reading
         order = reading.order(int(self._starts[-1]), epoch)
         readers = self._open(order, window, round)
-        jobs = self._submit(readers)
+        wait = self._start(readers)
         while True:
             place = epoch, window, round
-            shares = together(reading.peers, lambda: {number: job.result() for number, job in jobs.items()})  # noqa: B023
-            found = dict(sorted(pair for share in shares for pair in share.items()))
+            found = dict(sorted(pair for share in together(reading.peers, wait) for pair in share.items()))
             round += 1
             if not any(more for _, more in found.values()):
                 window, round = window + 1, 0
@@ -199,7 +193,7 @@ class StreamedPool:
                     epoch, window = epoch + 1, 0
                     order = reading.order(len(order), epoch)
                 readers = self._open(order, window, round)
-            jobs = self._submit(readers)
+            wait = self._start(readers)
             yield place, [chunk for chunk, _ in found.values()]
 
     def _open(self, order: NDArray[np.int64], window: int, round: int) -> Readers:
@@ -216,12 +210,15 @@ class StreamedPool:
                 readers[number] = file, islice(batched(rows, size), round, None)
         return readers
 
-    def _submit(self, readers: Readers) -> dict[int, Future[tuple[Chunk, bool]]]:
+    def _start(self, readers: Readers) -> Callable[[], dict[int, tuple[Chunk, bool]]]:
+        """Sets the workers on a round. The result waits for each block's chunk, and whether more follow."""
+
         def step(file: DataFile, batches: Iterator[tuple[Rows, bool]]) -> tuple[Chunk, bool]:
             rows, more = next(batches, ([], False))
             return encode_rows(rows, file, self._reading.encode), more
 
-        return {number: self._reading.workers.submit(step, *reader) for number, reader in readers.items()}
+        jobs = {number: self._reading.workers.submit(step, *reader) for number, reader in readers.items()}
+        return lambda: {number: job.result() for number, job in jobs.items()}
 
 
 def _digest(data: bytes) -> str:

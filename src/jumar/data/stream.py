@@ -1,6 +1,5 @@
 """The one intake: a recipe's data, as an endless supply of encoded items that is the same on every rank."""
 
-import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -8,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from jumar.data.blocks import DataFile, open_files
-from jumar.data.chunks import together
+from jumar.data.blocks import open_files
 from jumar.data.files import Split
 from jumar.data.pools import LoadedPool, Reading, StreamedPool
 from jumar.data.rows import Row
@@ -18,8 +16,6 @@ from jumar.errors import InputError
 from jumar.recipe.data import DataOptions
 from jumar.seeds import derive_seed
 from jumar.types import Alone, Peers
-
-log = logging.getLogger(__name__)
 
 _VERSION = 1
 _ALONE = Alone()
@@ -35,15 +31,7 @@ class Stream:
         entries = options.entries(split)
         if not entries:
             raise InputError(f"{self._key} is not set. Name a file, folder, glob or hub data set.")
-        files: list[list[DataFile]] = []
-
-        def look() -> list[int]:
-            files.extend(open_files(entry, split, options) for entry in entries)
-            return [file.size for listed in files for file in listed]
-
-        sizes = together(peers, look)
-        if any(seen != sizes[0] for seen in sizes):
-            raise InputError(f"{self._key}: the ranks see different files. Put the same data on every machine.")
+        files = [open_files(entry, split, options, peers) for entry in entries]
 
         # Weighted entries each have a pool; others are joined in one.
         self._weights = [entry.weight for entry in entries if entry.weight] or [1.0]

@@ -1,6 +1,8 @@
 """Rows from CSV and TSV, as spreadsheets and scripts write them."""
 
 import csv
+import logging
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -9,6 +11,8 @@ from typing import IO
 from jumar.data.decoding import NOT_TEXT, bounded_lines, is_undecoded
 from jumar.data.rows import MAX_ROW_SIZE, TOO_LARGE, Row, Unreadable, plain_name
 from jumar.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _HEADER_WITHIN = 30  # lines
 
@@ -21,6 +25,10 @@ def read_table(file: IO[str], name: str, known: frozenset[str]) -> Iterator[Row 
     if not "".join(top).strip():
         return
     number, delimiter, header = _find_header(top, name, known)
+    if re.search(r"\w", "".join(line for line in top[: number - 1] if not line.startswith("sep="))):
+        log.warning(f"{name}:{number} is read as the header, and the lines above it as a title.")
+    if len(header) == 1:
+        delimiter = "\0"  # a lone column's commas are text, quoted or not
     padded = f"{delimiter} " in top[number - 1] and delimiter != "\t"
     record: list[str] = []  # the lines of the row being read
 
@@ -50,8 +58,8 @@ def read_table(file: IO[str], name: str, known: frozenset[str]) -> Iterator[Row 
                 ) from None
         if cells is None:
             return
-        if not "".join(cells).strip() or [cell.strip(" \ufeff") for cell in cells] == header:
-            continue  # a blank row, or the header again where two files were joined
+        if "".join(cells).strip() in ("", "```") or [cell.strip(" \ufeff") for cell in cells] == header:
+            continue  # a blank row, a closing fence, or the header again where two files were joined
         if any(map(is_undecoded, cells)):
             yield Unreadable(origin, NOT_TEXT)
         elif "".join(cells[_width(header) :]).strip():

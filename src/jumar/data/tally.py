@@ -47,19 +47,20 @@ class Tally:
         limits = {"unreadable": self._options.max_unreadable, "overlong": self._options.max_overlong}
         for kind, limit in limits.items():
             count, read = self.counts[kind], self.counts["read"]
-            if count > limit * read or 0 < count == read:
+            # A few faults among a stream's first rows say little of the rest.
+            if count > limit * (read if complete else max(read, 1000)) or (complete and 0 < count == read):
                 fix = "Mend them" if kind == "unreadable" else "Raise data.max_length"
-                raise InputError(
-                    f"{self._name}: {count} of {read} rows are {kind}, and data.max_{kind} allows {limit:.1%}."
-                    f"{self._list(kind)}\n{fix}"
-                    + ("." if count == read else f", or raise data.max_{kind} to skip them.")
-                )
+                if count < read:
+                    fix += f", or raise data.max_{kind} (now {limit:g}) to skip them"
+                raise InputError(f"{self._name}: {count} of {read} rows are {kind}. {fix}.{self._list(kind)}")
         for kind, said in _SAID.items():
             count = self.counts[kind]
             if self._aloud and count > self._said[kind] and (complete or count >= 2 * self._said[kind]):
                 examples = "" if self._said[kind] else self._list(kind)
                 log.warning(f"{self._name}: {count} of {self.counts['read']} rows {said}.{examples}")
                 self._said[kind] = count
+        if complete and self._aloud and self.counts["filtered"]:
+            log.info(f"{self._name}: {self.counts['read']} rows match, and {self.counts['filtered']} don't.")
 
     def nothing_left(self) -> InputError:
         if self.counts["filtered"] and not self.counts["read"]:

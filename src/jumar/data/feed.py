@@ -1,0 +1,54 @@
+"""A run's view of its data: batches until the last epoch ends, and the held-out items."""
+
+from collections.abc import Callable
+from contextlib import closing
+from math import ceil
+from typing import Any
+
+from jumar.data.rows import Row
+from jumar.data.stream import Stream
+from jumar.recipe.recipe import Recipe
+from jumar.types import Metrics, Peers
+
+
+class Feed:
+    def __init__(self, recipe: Recipe, encode: Callable[[Row], list[Any]], peers: Peers) -> None:
+        self._train = recipe.train
+        self._epochs = recipe.train.epochs or (None if recipe.train.steps else 1)
+        self.held_out: list[Any] = []
+        if recipe.data.eval:
+            with closing(Stream("eval", recipe.data, encode, recipe.seed, peers)) as stream:
+                self.held_out = stream.all()
+        self._stream = Stream("train", recipe.data, encode, recipe.seed, peers)
+
+    @property
+    def steps(self) -> int | None:
+        """The length of the run, unless it depends on a corpus that is streamed."""
+        if not self._epochs or self._stream.size is None:
+            return self._train.steps
+        by_epochs = self._epochs * ceil(self._stream.size / self._train.batch_size)
+        return min(by_epochs, self._train.steps or by_epochs)
+
+    @property
+    def finished(self) -> bool:
+        return self._epochs is not None and self._stream.epoch >= self._epochs
+
+    def take(self, count: int) -> list[Any]:
+        """Where epochs are counted, the last batch of each may be short."""
+        return [] if self.finished else self._stream.take(count, within_epoch=self._epochs is not None)
+
+    def loaded(self) -> list[Any]:
+        """Every training item, or none if they are streamed."""
+        return [] if self._stream.size is None else self._stream.all()
+
+    def metrics(self) -> Metrics:
+        return {name: count for name, count in self._stream.metrics().items() if count}
+
+    def state(self) -> dict[str, Any]:
+        return self._stream.state()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._stream.restore(state)
+
+    def close(self) -> None:
+        self._stream.close()

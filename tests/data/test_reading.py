@@ -1,0 +1,260 @@
+"""Files as people save them."""
+
+import gzip
+import json
+import subprocess
+import sys
+
+import pytest
+
+from jumar.data import blocks
+from jumar.data.files import check_sources
+from jumar.data.rows import MAX_ROW_SIZE
+from jumar.data.stream import Stream
+from jumar.errors import InputError
+from jumar.recipe.data import DataOptions
+
+ROWS = [{"question": "你好，世界", "answer": 'say "hi"; twice,\nplease'}, {"question": "二加二", "answer": "4"}]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+PRETTY = json.dumps(ROWS, ensure_ascii=False, indent=2)
+CSV = 'question,answer\n你好，世界,"say ""hi""; twice,\nplease"\n二加二,4\n'
+SEMICOLONS = CSV.replace(",answer", ";answer").replace("界,", "界;").replace(",4", ";4")
+TSV = CSV.replace(",answer", "\tanswer").replace("界,", "界\t").replace(",4", "\t4")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(name, content):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return name
+
+    return save
+
+
+def read(source, split="train", **options):
+    stream = Stream(split, DataOptions(**{split: source}, shuffle=False, **options), lambda row: [row], 0)
+    try:
+        return stream.take(10**6, within_epoch=True)
+    finally:
+        stream.close()
+
+
+def fields(source, **options):
+    return [row.fields for row in read(source, **options)]
+
+
+SAVED = {
+    "a.jsonl": JSONL,
+    "remarks.jsonl": f"```jsonl\n// by hand\n{JSONL}\n  \n```",
+    "lines.json": JSONL,
+    "array.json": PRETTY,
+    "array.jsonl": json.dumps(ROWS),
+    "fenced.json": f"```json\n{PRETTY}\n```",
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "a.csv": CSV,
+    "semicolons.CSV": "sep=;\n" + SEMICOLONS,
+    "titled.csv": "Questions of 2024,,\n,,\n" + CSV.replace("\n二", "\n\n,\n二"),
+    "a.tsv": TSV,
+    "tabs.csv": TSV,
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_gives_the_same_rows(save, name):
+    for encoding in ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gbk"]:
+        for newline in ["\n", "\r\n", "\r"]:
+            content = SAVED[name].replace("\n", newline).encode(encoding)
+            assert fields(save(name, content)) == ROWS, (encoding, newline)
+            assert fields(save(name + ".gz", gzip.compress(content)), streaming=True) == ROWS, (encoding, newline)
+
+
+def test_a_legacy_encoding_is_named_and_an_unknown_one_is_refused(save, caplog):
+    assert fields(save("a.csv", "text\nCafé, naïve\n".encode("cp1252"))) == [{"text": "Café, naïve"}]
+    assert "read as cp1252" in caplog.text
+    for text, encoding in [("Привет, как дела у тебя", "cp1251"), ("こんにちは、世界", "shift_jis")]:
+        with pytest.raises(InputError, match=r"b\.csv:2: .*Save the file as UTF-8"):
+            read(save("b.csv", f"text\n{text}\n".encode(encoding)))
+
+
+def test_ragged_rows_stay_as_they_are(save):
+    rows = [{"prompt": "a\u2028b", "truth": 1}, {"truth": "2020-01-01", "more": {"x": [1, "2"]}}, {"truth": 10**30}]
+    assert fields(save("a.jsonl", "\n".join(json.dumps(row, ensure_ascii=False) for row in rows))) == rows
+
+
+def test_text_is_a_row_a_line(save):
+    rows = read(save("a.txt", "\ufeff# one\r\n\r\n  two"))
+    assert [(row.fields["text"], row.origin) for row in rows] == [("# one", "a.txt:1"), ("  two", "a.txt:3")]
+
+
+def test_unquoted_tsv_and_mapped_headers(save):
+    name = save("a.tsv", 'Title\tBody\n"Hi" she said\t007\n')
+    assert fields(name, columns={"prompt": "title"}) == [{"Title": '"Hi" she said', "Body": "007"}]
+
+
+@pytest.mark.parametrize("block_bytes", [1, 2, 7, 16, 64])
+def test_byte_ranges_give_each_line_once_with_its_number(save, monkeypatch, block_bytes):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", block_bytes)
+    lines = ["é" * (number * 7 % 11) for number in range(1, 30)]
+    expected = [(line, f"a.txt:{number}") for number, line in enumerate(lines, 1) if line]
+    name = save("a.txt", "\n".join(lines))
+    assert [(row.fields["text"], row.origin) for row in read(name)] == expected
+    assert [row["text"] for row in fields(name, streaming=True)] == [line for line, _ in expected]
+
+
+def test_a_long_array_is_read_piecemeal_with_its_line_numbers(save):
+    rows = read(save("a.json", json.dumps([{"text": "x" * 997 + str(n)} for n in range(900)], indent=1)))
+    assert [(row.fields["text"][997:], row.origin) for row in rows] == [
+        (str(n), f"a.json:{2 + 3 * n}") for n in range(900)
+    ]
+
+
+GOOD = '{"text": "fine"}\n'
+BROKEN = {
+    "cut.jsonl": (GOOD + '{"text": "oh\n' + GOOD, r"cut\.jsonl:2: not valid JSON"),
+    "first.jsonl": ("{oops\n" + GOOD, r"first\.jsonl:1: not valid JSON"),
+    "list.jsonl": (GOOD + "[1]\n", r"list\.jsonl:2: a row must be a JSON object"),
+    "byte.jsonl": (GOOD.encode() + b'{"text": "\xff"}', r"byte\.jsonl:2: .*UTF-8"),
+    "deep.jsonl": (GOOD + '{"a":' * 65 + "1" + "}" * 65, r"deep\.jsonl:2: .*nested deeper"),
+    "deeper.jsonl": (GOOD + '{"a":' * 200_000, r"deeper\.jsonl:2: .*nested deeper"),
+    "deep.json": ("[" * 200_000, r"deep\.json:1: .*nested deeper"),
+    "syntax.json": (PRETTY.replace('"4"', "'4'"), r"syntax\.json:8: not valid JSON"),
+    "cut.json": (PRETTY[:-1], "cut short"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "cut short"),
+    "wide.csv": (CSV + "a,b,c\n", r"wide\.csv:5: .*more cells"),
+    "quote.csv": (CSV + '"a,b\nc,d\n', r"quote\.csv:5: a quoted cell"),
+    "twice.csv": ("Prompt,prompt\na,b\n", "'prompt' twice"),
+    "headless.csv": ("a,b\nc,d\n", "data.columns"),
+    "header.csv": ("question,answer\n", "no rows"),
+    "sheet.csv": (b"PK\x03\x04....", "spreadsheet"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "damaged.parquet": ("PAR1 and no more", r"damaged\.parquet can't be read"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_broken_file_is_named_with_its_line_and_cause(save, name, streaming):
+    content, complaint = BROKEN[name]
+    with pytest.raises(InputError, match=complaint):
+        read(save(name, content), streaming=streaming)
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", GOOD + '{"text": "'), ("a.json", '[\n{"text": "'), ("a.csv", 'text\n"')]
+)
+def test_a_row_past_the_size_limit_is_refused(save, name, start):
+    with pytest.raises(InputError, match=f"{name}:2: the row is larger than the limit"):
+        read(save(name, start + "x" * 2 * MAX_ROW_SIZE))
+
+
+def test_parquet_and_arrow_rows_lose_their_padding():
+    import pyarrow as pa
+    from pyarrow import ipc, parquet
+
+    rows = [{"messages": [{"role": "user"}, {"calls": {f"key{n}": n}}]} for n in range(5)]
+    table = pa.Table.from_pylist(rows)
+    parquet.write_table(table, "a.parquet", row_group_size=2)
+    for name, new in [("file.arrow", ipc.new_file), ("stream.arrow", ipc.new_stream)]:
+        with new(name, table.schema) as writer:
+            writer.write_table(table, max_chunksize=2)
+    for name in ["a.parquet", "file.arrow", "stream.arrow"]:
+        assert fields(name) == fields(name, streaming=True) == rows
+        assert read(name)[4].origin == f"{name}: row 5"
+
+
+def test_mixed_values_that_datasets_stores_as_json_come_back_whole():
+    import datasets
+
+    if not hasattr(datasets, "Json"):
+        pytest.skip("this version of datasets has no JSON columns")
+    rows = [{"messages": [{"content": "plain"}, {"content": [{"type": "text", "text": "parts"}]}]}]
+    features = datasets.Features({"messages": datasets.List({"content": datasets.Json()})})
+    table = datasets.Dataset.from_list(rows, features)
+    table.save_to_disk("saved")
+    table.to_parquet("a.parquet")
+    assert fields("saved") == fields("a.parquet") == rows
+
+
+def test_a_saved_data_set_gives_the_split_that_is_meant():
+    import datasets
+
+    splits = {name: datasets.Dataset.from_list([{"text": name}]) for name in ["train", "test", "extra"]}
+    datasets.DatasetDict(splits).save_to_disk("saved")
+    assert fields("saved") == [{"text": "train"}]
+    assert fields("saved", split="eval") == [{"text": "test"}]
+    assert fields([{"path": "saved", "split": "extra"}]) == fields("saved/extra") == [{"text": "extra"}]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_hub_data_set_is_opened_through_datasets(save, tmp_path, monkeypatch, streaming):
+    import datasets
+
+    save("mirror/train.jsonl", JSONL)
+    save("mirror/test.jsonl", json.dumps(ROWS[1]))
+    real = datasets.load_dataset_builder
+
+    def from_mirror(path, subset):
+        if path != "owner/set":
+            raise datasets.exceptions.DatasetNotFoundError("no such data set")
+        files = {split: f"file://{tmp_path}/mirror/{split}.jsonl" for split in ("train", "test")}
+        return real("json", data_files=files, cache_dir=str(tmp_path / "cache"))
+
+    monkeypatch.setattr(datasets, "load_dataset_builder", from_mirror)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    assert fields("owner/set", streaming=streaming) == ROWS
+    with pytest.raises(InputError, match="it has train, test"):
+        read([{"path": "owner/set", "split": "dev"}], streaming=streaming)
+    with pytest.raises(InputError, match="not a path here, and can't be loaded as a hub data set"):
+        read("owner/other", streaming=streaming)
+
+
+def test_folders_and_globs_are_read_in_order_without_test_rows(save, caplog):
+    for name in ["set/b/train-1.txt", "set/a/train-0.txt", "set/test-0.txt", "set/README.txt", "set/.train.txt"]:
+        save(name, "row")
+    assert [row.origin for row in read("set")] == ["a/train-0.txt:1", "b/train-1.txt:1"]
+    assert "leaving out 1" in caplog.text
+    assert len(read("set/**/*.txt")) == 3
+
+
+@pytest.mark.parametrize(
+    ("path", "complaint"),
+    [
+        ("data/trian.jsonl", "Did you mean 'train.jsonl'"),
+        ("dta/train.jsonl", "does not exist"),
+        ("data/trian", "does not exist"),
+        ("gsm8k", "owner/name"),
+        ("data/*.csv", "no file matches"),
+        ("data/blank.jsonl", "is empty"),
+        ("data/sheet.xlsx", "Save the data as"),
+        ("notes", "holds no data files"),
+        ("", "is empty"),
+    ],
+)
+def test_missing_data_is_refused_early(save, path, complaint):
+    for name, content in {
+        "data/train.jsonl": GOOD,
+        "data/blank.jsonl": "\n",
+        "data/sheet.xlsx": "x",
+        "notes/a.md": "x",
+    }.items():
+        save(name, content)
+    check_sources(DataOptions(train="data/train.jsonl", eval="owner/set"))
+    with pytest.raises(InputError, match=f"data.eval.*{complaint}"):
+        check_sources(DataOptions(train="data/train.jsonl", eval=path))
+
+
+def test_local_text_files_need_no_slow_import(save):
+    program = f"""
+import sys
+from jumar.data.stream import Stream, DataOptions
+assert Stream("train", DataOptions(train={save("a.csv", CSV)!r}), lambda row: [row], 0).size == 2
+assert not {{"torch", "transformers", "datasets", "pyarrow"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
