@@ -1,8 +1,73 @@
+"""The recipe's `env` key."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+
+from jumar.errors import did_you_mean
+from jumar.recipe.reward import Seconds
 from jumar.recipe.section import Count, Section
+from jumar.usercode import is_reference
+
+BUILT_IN = ("frozen_lake", "sokoban", "tools")
+ADAPTED = ("gem:", "gymnasium:")
+PLACEHOLDER = re.compile(r"(?<![A-Za-z{])\{([a-z_]+)\}")  # leaves \boxed{x} and JSON alone
 
 
 class EnvOptions(Section):
     name: str
-    """A built-in name, or `file.py:Class`."""
+    """`frozen_lake`, `sokoban`, `tools`, `gem:ID`, `gymnasium:ID`, or `file.py:Class`."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the environment."""
     max_turns: Count = 10
     """The most replies in an episode."""
+    weight: Annotated[float, Field(gt=0)] = 1.0
+    """This environment's share of the groups, relative to the others in a list."""
+    tag: str = ""
+    """Its name in metrics and messages. Defaults to `name`, without a file's path."""
+    system: str | None = None
+    """The system turn. `{instructions}` moves the environment's rules here from the first user turn."""
+    template: str = "{observation}"
+    """Each user turn, with `{observation}`, `{turn}` (from 1) and `{turns_left}`."""
+    history: Literal["whole"] | Count = "whole"
+    """A number gives each turn a prompt of its own that shows this many turns, the current one included."""
+    timeout: Seconds = 120.0
+    """Seconds that one call to an environment that is not built in may take."""
+    isolate: bool = True
+    """Gives each episode of a `file.py:Class` its own process. False runs it on the event loop."""
+    concurrency: Count = 1024
+    """The most episodes at once of an environment that is not built in. The others wait."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tag_from_name(cls, given: Any) -> Any:
+        block = {"name": given} if isinstance(given, str) else given
+        if isinstance(block, dict) and isinstance(name := block.get("name"), str) and not block.get("tag"):
+            return {**block, "tag": name.rpartition(":")[2]}
+        return block
+
+    @model_validator(mode="after")
+    def _names_are_known(self) -> Self:
+        if not (self.name in BUILT_IN or self.name.startswith(ADAPTED) or is_reference(self.name)):
+            raise ValueError(
+                f"'{self.name}' is not a built-in environment, gem:ID, gymnasium:ID or file.py:Class. "
+                + did_you_mean(self.name, BUILT_IN)
+            )
+        for key, known in (("system", ["instructions"]), ("template", ["observation", "turn", "turns_left"])):
+            for word in PLACEHOLDER.findall(getattr(self, key) or ""):
+                if word not in known:
+                    raise ValueError(f"{key} can't fill in {{{word}}}. {did_you_mean(word, known)}")
+        if "observation" not in PLACEHOLDER.findall(self.template):
+            raise ValueError("template has no {observation}, so the model would play blind")
+        return self
+
+
+_LIST = TypeAdapter(Annotated[list[EnvOptions], Field(min_length=1)])
+
+
+def _one_or_list(value: Any) -> Any:
+    return _LIST.validate_python(value) if isinstance(value, list) else EnvOptions.model_validate(value)
+
+
+EnvMixture = Annotated[EnvOptions | list[EnvOptions], BeforeValidator(_one_or_list)]

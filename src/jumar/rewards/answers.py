@@ -6,12 +6,13 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+(?P<bare>[^\s${]+))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _STATED = re.compile(
-    r"(?i:\banswer(?: to [^.\n]{1,60}?)?(?: is\b| would be\b| will be\b|[ *]*[:=])|^[#* ]*(?:final )?answer[* ]*$)"
+    r"(?i:\banswer(?: to [^.\n]{1,60}?)?(?: is\b(?! (?:correct|right|wrong|incorrect))| would be\b| will be\b"
+    r"|[ *]*[:=])|^[#* ]*(?:final )?answer[* ]*$)"
     r"|答案[是为:：]|^A:|####(?= *[-$\\]*\d[^ \n]* *$| *\S+\s*\Z)",
     re.MULTILINE,
 )
 _DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
-_MARKUP = re.compile(r"(?<![\w)])\*+(?=\S)|(?<=\S)\*+(?![\w(*])|__|`")
+_MARKUP = re.compile(r"(?<![\w)])\*+(?=\S)|(?<=\S)\*+(?![\w(*])|__|(?<![\w}])_(?=\d)|(?<=\d)_(?![\w{])|`")
 _TEXT = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 
 

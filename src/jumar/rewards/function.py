@@ -13,7 +13,7 @@ from jumar.rewards.reward import OTHER_SECONDS, WAITERS, Row, processes, within
 from jumar.rewards.workers import Pool, Workers
 from jumar.usercode import load_reference
 
-_load = cache(load_reference)
+load_once = cache(load_reference)
 
 
 class Function:
@@ -27,7 +27,7 @@ class Function:
         self._pool = None
         if not any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__))):
             # Loaded after the fork: the file may start threads or open a device, and neither survives one.
-            self._pool = Pool(Workers(), processes(options), partial(_import, self._reference))
+            self._pool = Pool(Workers(__name__), processes(options), partial(preload, self._reference))
 
     def check(self, row: Row) -> None:
         pass
@@ -69,10 +69,10 @@ def _check_signature(function: Any, block: FunctionReward) -> None:
         raise InputError(f"{block.name} takes {signature}: {error}. {wanted}, plus its `options`.") from None
 
 
-def _import(reference: str) -> None:
-    _load(reference)
+def preload(reference: str) -> None:
+    load_once(reference)
 
 
 def _call(reference: str, response: str, row: Row, keywords: dict[str, Any]) -> float:
-    value = _load(reference)(response, row, **keywords)
+    value = load_once(reference)(response, row, **keywords)
     return finite(asyncio.run(value) if inspect.iscoroutine(value) else value)

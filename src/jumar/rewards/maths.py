@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from itertools import accumulate
 from typing import Any
 
 from jumar.errors import InputError
@@ -10,16 +11,25 @@ from jumar.rewards.reward import after_thinking
 
 # A decimal may stand for a value that no decimal equals, if it is this close.
 ROUNDING = 2e-6
+# Past these, and the truth's own size, an answer is babble: it is wrong, and must not become a timeout of the parser.
+_LONGEST, _DEEPEST = 200, 8
 
 _NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}(?!\d))?|(?<![\w.])\.\d+"
-_DELIMITED = r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(?!\d[\d,.]*\s+[A-Za-z]{2})([^$\n]+)\$(?!\d)"
-_TERM = rf"(?:(?<![\w)])-)?\$?(?:\\[dt]?frac\{{\d+\}}\{{\d+\}}|\d+ \d+/\d+|{_NUMBER})%?"
+_DELIMITED = (
+    r"\$\$(.+?)\$\$|\\\[(.{1,2000}?)\\\]|\\\((.{1,2000}?)\\\)|(?<!\\)\$(?!\d[\d,.]*\s+[A-Za-z]{2})([^$\n]+)\$(?!\d)"
+)
+_SYMBOL = r"\\(?:sqrt|pi|[dt]?frac)(?![a-z])|sqrt\(\d+\)|√\d+|π"
+_BRACES = r"\{(?:[^{}]|\{[^{}]*\})*\}"
+_TERM = rf"(?:(?<![\w)])-)?\$?(?:\d+ \d+/\d+|{_NUMBER}|{_SYMBOL}|\b[a-z](?=\^))(?:{_SYMBOL}|\^?{_BRACES})*%?"
 _SUM = rf"{_TERM}(?: *(?:[-+*/^=×÷x]|\*\*|\\times|\\cdot) *{_TERM})*"
 _VALUE = re.compile(rf"{_DELIMITED}|({_SUM})", re.DOTALL | re.ASCII)
 _JOINT = re.compile(r"\s*(?:,|,? *or|,? *and)\s*")
-_PROSE = re.compile(r"(?<![\\A-Za-z{])(?!(?:sqrt|sin|cos|tan|log|exp|inf)\b)(?:[A-Za-z]{3,}|\b(?:is|or|of|to|in|so)\b)")
+_PROSE = re.compile(
+    r"(?<![\\A-Za-z{])(?!(?:sqrt|sin|cos|tan|log|exp|inf)\b)[A-Za-z]{3,}|\b(?:is|or|of|to|in|so)\b|'[a-z]"
+    r"|[^ -~×÷π√∞°±≤≥≠∪α-ω]|\$.*\$|\\[(\[]|\d[.:)] +\d|\d +\("
+)
 _WORDS = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
-_UNFINISHED = re.compile(r"\(?-?[\d.]+\)?(?: *(?:[-+*×÷x]|\\times|\\cdot|\\div) *\(?-?[\d.]+\)?)+")
+_UNFINISHED = re.compile(r"-?[\d.]+(?:(?: *(?:[-+*×÷x]|\\times|\\cdot|\\div) *| +)-?[\d.]+)+")
 _DECORATION = re.compile(r"\\?\$|[€£¥]|\\[!,; ]|\^\{?\\circ\}?|°|(?<=[\d}])\s*\\(?:text|mbox)\{[A-Za-z .]+\}(?:\^\d)?$")
 _SAME_WORD = {"true": "yes", "false": "no"}
 
@@ -51,15 +61,20 @@ def _is_right(text: str, truth: str) -> bool:
     if _WORDS.fullmatch(without_text_commands(truth)):
         clause = re.split(r"[.,;!\n]| because | since ", without_markup(text) if phrase is None else phrase)[0]
         return _equal(_bare(clause), truth)
-    return _equal(_bare(_last_value(without_markup(text)) if phrase is None else _first_value(phrase)), truth)
+    answer = _last_value(without_markup(text)) if phrase is None else _first_value(phrase)
+    return _equal(_bare(answer if "!" in truth else answer.rstrip("!")), truth)
 
 
 def _first_value(phrase: str) -> str:
-    """The value that a phrase opens with. Values joined by "or" or a comma are one answer, so hedging never pays."""
+    """The value that a phrase gives. Values joined by "or" or a comma are one answer, so hedging never pays."""
     sentence = re.split(r"\.\s|。", phrase)[0]
     values = list(_VALUE.finditer(sentence))
-    if not values or _is_formula(sentence):
+    if not values or not _PROSE.search(sentence):
         return sentence
+    # As in "the sum of 7 and 8, which is 15".
+    verb = re.search(r"\b(?:is|equals) (?=[-\d$\\])", re.split(r"[(;]|, (?!which)| because | since ", sentence)[0])
+    if verb and (values[0].start() or not re.search(r", which", sentence)):
+        values = [value for value in values if value.start() >= verb.end()] or values
     if re.search(r"\bnot\b", sentence[: values[0].start()]):
         return ""
     count = 1
@@ -70,15 +85,12 @@ def _first_value(phrase: str) -> str:
 
 def _last_value(text: str) -> str:
     line = text.rpartition("\n")[2]
-    if _is_formula(line) and re.search(r"\w", line):
+    if re.search(r"\w", line) and not _PROSE.search(line):
         return line
-    values = list(_VALUE.finditer(text))
-    return _content(values[-1]) if values else ""
-
-
-def _is_formula(text: str) -> bool:
-    """Whether this is one formula with no prose around it."""
-    return not (_PROSE.search(text) or re.search(r"[\u3000-\u9fff]|\$.*\$|\\[(\[]|\d[.:)] +\d|\d +\(", text))
+    text = re.sub(r"(?<=\d),? (?:since|because) [^.,\n]*\.?\Z", "", text)
+    values = list(_VALUE.finditer(text))[-2:]
+    hedged = len(values) == 2 and text[values[0].end() : values[1].start()].strip(", ") in ("or", "and")
+    return ", ".join(map(_content, values if hedged else values[-1:]))
 
 
 def _content(value: re.Match[str]) -> str:
@@ -103,15 +115,19 @@ def _equal(answer: str, truth: str) -> bool:
         return word == other  # as products of letters, "listen" would equal "silent"
     if (expected := _number(truth)) is not None:
         result = answer.rpartition("=")[2].strip() if answer.count("=") == 1 or "," not in answer else answer
-        if not result or _UNFINISHED.fullmatch(result.replace("$", "")):
-            return False  # "7 + 8" repeats the question
         if (given := _number(result)) is not None and not re.search(r"[<>!]=", answer):
             return given == expected or _rounds_to(result, given, expected) or _rounds_to(truth, expected, given)
-        if given is None and (spelled := _DECORATION.sub("", result)) != answer and "=" in answer:
-            answer = spelled
+        if not result or _UNFINISHED.fullmatch(re.sub(r"[$(){}]", "", without_text_commands(result))):
+            return False  # "7 + 8" repeats the question
+    if len(answer) > _LONGEST + 2 * len(truth) or _depth(answer) > _DEEPEST + _depth(truth):
+        return False
     from jumar.rewards.symbolic import equivalent  # seconds to import, so only workers do
 
     return equivalent(answer, truth)
+
+
+def _depth(text: str) -> int:
+    return max(accumulate((letter in "([{") - (letter in ")]}") for letter in text), default=0)
 
 
 def _word(text: str) -> str | None:
@@ -122,6 +138,8 @@ def _word(text: str) -> str | None:
 def _number(text: str) -> Fraction | None:
     """The exact value of an integer, decimal, fraction or mixed number, whatever its currency or unit."""
     text = without_text_commands(_DECORATION.sub("", text)).replace("{,}", ",").strip()
+    if re.fullmatch(r"-?\d{1,3}(?: \d{3})+", text):
+        text = text.replace(" ", "")
     text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r" \1/\2", text)
     match = re.fullmatch(rf"([-+]?) *(?:({_NUMBER})|(?:(\d+) +)?(\d+) */ *(0*[1-9]\d*))", text, re.ASCII)
     if not match or len(text) > 4000:

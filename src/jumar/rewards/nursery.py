@@ -6,6 +6,8 @@ owner dies.
 
 import contextlib
 import ctypes
+import gc
+import importlib
 import os
 import pickle
 import resource
@@ -48,16 +50,19 @@ def allow_many_sockets() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def main(control_fd: int, owner: int, prepare: bytes) -> NoReturn:
+def main(control_fd: int, owner: int, preparation: bytes) -> NoReturn:
     # A scheduler signals every process of a job, and the trainer still needs these to finish its step.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
     failure = None
     try:
-        if function := pickle.loads(prepare):
-            function()
+        module, prepare = pickle.loads(preparation)
+        importlib.import_module(module)
+        if prepare:
+            prepare()
     except BaseException as error:
         failure = describe(error)
+    gc.freeze()  # else each worker's collector would touch, and so copy, every page
     _Nursery(socket.socket(fileno=control_fd), failure).run(owner)
     os._exit(0)
 

@@ -1,7 +1,6 @@
 """What every reward is, and the two ways in which one runs: in worker processes, or on the caller's loop."""
 
 import asyncio
-import importlib
 import resource
 import sys
 from collections.abc import Awaitable, Callable
@@ -82,8 +81,7 @@ class Rule:
     ) -> None:
         self._read, self._score = read, score
         self._timeout = options.timeout or RULE_SECONDS
-        workers = Workers(partial(importlib.import_module, module))
-        self._pool = Pool(workers, processes(options), _limit_memory)
+        self._pool = Pool(Workers(module), processes(options), _limit_memory)
 
     def check(self, row: Row) -> None:
         self._read(ground_truth(row))

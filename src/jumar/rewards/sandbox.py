@@ -21,6 +21,7 @@ from jumar.errors import InputError, JumarError
 from jumar.recipe.reward import GradingOptions
 from jumar.rewards.reward import WAITERS, processes, within
 from jumar.rewards.web import post_json
+from jumar.rewards.workers import CallError
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ class Sandbox:
                             process.kill()
                         await process.wait()
         if process.returncode:
-            raise JumarError(f"the sandbox failed with status {process.returncode}: {_last_line(err)}")
+            raise CallError(f"the sandbox failed with status {process.returncode}: {_last_line(err)}")
         return Outcome(**json.loads(out))
 
 

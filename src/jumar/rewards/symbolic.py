@@ -2,6 +2,7 @@
 
 import logging
 import re
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -33,6 +34,7 @@ def equivalent(answer: str, truth: str) -> bool:
     return not ours or not theirs or (_covers(ours, theirs) and _covers(theirs, ours))
 
 
+@lru_cache(maxsize=256)  # a group has one ground truth
 def _parse(text: str) -> list[Any]:
     for pattern, latex in _SPELLINGS.items():
         text = re.sub(pattern, latex, text)

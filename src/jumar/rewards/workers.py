@@ -95,11 +95,14 @@ class Worker:
 
 
 class Workers:
-    """Makes workers in milliseconds, by forking a clean process that has run `prepare` and starts in the background."""
+    """Makes workers in milliseconds, by forking a clean process that starts in the background.
 
-    def __init__(self, prepare: Callable[[], object] | None = None) -> None:
+    That process imports `module` and runs `prepare` once, for all of them.
+    """
+
+    def __init__(self, module: str, prepare: Callable[[], object] | None = None) -> None:
         allow_many_sockets()
-        self._prepare = prepare
+        self._preparation = pickle.dumps((module, prepare)).hex()
         self._starting = asyncio.Semaphore(32)  # few enough that sending a socket never blocks
         self._start()
 
@@ -108,7 +111,7 @@ class Workers:
         arguments = [json.dumps(sys.path, default=str), str(theirs.fileno()), str(os.getpid())]
         with theirs:
             self._nursery = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _BOOT, *arguments, pickle.dumps(self._prepare).hex()],
+                [sys.executable, "-P", "-u", "-c", _BOOT, *arguments, self._preparation],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # a stray print must not spoil a command's JSON
