@@ -6,7 +6,10 @@ import typer
 
 from jumar.cli.docker import docker
 from jumar.cli.doctor import doctor
-from jumar.errors import JumarError
+from jumar.cli.export import export
+from jumar.cli.failures import report, show_log
+from jumar.cli.score import score
+from jumar.cli.train import train
 
 app = typer.Typer(
     help="Train and post-train models on Ascend NPUs, CUDA and CPU.",
@@ -14,18 +17,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(score)
+app.command()(train)
+app.command()(export)
 app.command()(doctor)
 app.add_typer(docker, name="docker")
 
 
-@app.callback()
-def _commands() -> None:
-    pass
-
-
 def main() -> None:
+    show_log()
     try:
         app(prog_name="jumar")
-    except JumarError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
+    except Exception as error:
+        sys.exit(report(error))

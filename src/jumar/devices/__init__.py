@@ -1,0 +1,1 @@
+"""CPU, CUDA and Ascend behind one interface. Importing the package alone loads no torch."""

@@ -1,0 +1,1 @@
+"""One operator a file: its reference, and faster twins for particular devices."""

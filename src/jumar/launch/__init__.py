@@ -1,0 +1,1 @@
+"""Decides where ranks run."""

@@ -1,0 +1,1 @@
+"""Updates models from batches, and saves them."""

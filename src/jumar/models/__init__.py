@@ -1,0 +1,1 @@
+"""Stock transformers models, with speed added from outside."""

@@ -1,0 +1,1 @@
+"""Prefix trees, and the micro-batches made of them."""

@@ -1,0 +1,1 @@
+"""The typed recipe. Imports no torch."""

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints/latest.txt
+# Every extra that works without an accelerator.
+EXTRAS := dev
+
+.PHONY: demo test setup lint format
+
+demo: $(VENV)/installed-core
+	$(BIN)/jumar train recipes/quickstart.yaml
+
+test: lint torch-npu-wheel
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+setup: $(VENV)/installed-extras
+
+$(VENV)/installed-core: pyproject.toml constraints/latest.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/installed-extras: $(VENV)/installed-core
+	$(INSTALL) --editable '.[$(EXTRAS)]'
+	touch $@
+
+include stack.mk

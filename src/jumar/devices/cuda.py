@@ -1,0 +1,15 @@
+import torch
+
+from jumar.devices.device import Device
+
+
+class Cuda(Device):
+    kind = "cuda"
+    collectives = "nccl"
+
+    @classmethod
+    def count(cls) -> int:
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+    def memory(self) -> int:
+        return int(0.9 * torch.cuda.get_device_properties(self.torch).total_memory)

@@ -1,0 +1,41 @@
+"""What the rest of Jumar may ask of a device."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+class Device(ABC):
+    kind: str
+    collectives: str  # the torch.distributed backend
+    default_dtype = torch.bfloat16
+    efficient_tokens = 16_384  # a larger micro-batch is no faster
+
+    def __init__(self, index: int = 0) -> None:
+        self.torch = torch.device(self.kind, index)
+
+    @classmethod
+    @abstractmethod
+    def count(cls) -> int:
+        """How many of this kind the process can see."""
+
+    @abstractmethod
+    def memory(self) -> int:
+        """Bytes that this rank may plan with. The same on every start, so that automatic sizes repeat."""
+
+    def activate(self) -> None:
+        """Makes this the calling thread's device."""
+        torch.get_device_module(self.kind).set_device(self.torch)
+
+    def be_deterministic(self) -> None:
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self.default_dtype if name == "auto" else getattr(torch, name)
+
+    def profiler(self, trace: Path) -> AbstractContextManager[Any]:
+        """Records what runs inside it, and writes a Chrome trace."""
+        return torch.profiler.profile(on_trace_ready=lambda profile: profile.export_chrome_trace(str(trace)))

@@ -1,0 +1,36 @@
+"""Checks that need neither torch nor the model, so that a mistake is reported at once."""
+
+from jumar.data.files import check_sources
+from jumar.errors import InputError
+from jumar.models.hub import locate
+from jumar.recipe.recipe import Recipe
+from jumar.runs.trackers import check_installed
+
+
+def check_inputs(recipe: Recipe) -> None:
+    check_sources(recipe.data)
+    check_installed(recipe)
+    if recipe.rollout.engine not in ("endpoint", "random"):
+        locate(recipe.model, weights=False)
+
+
+def check_trainable(recipe: Recipe) -> None:
+    if recipe.data.streaming and not recipe.train.steps and recipe.optimizer.schedule != "constant":
+        raise InputError(f"A {recipe.optimizer.schedule} schedule on streamed data needs train.steps, to know its end.")
+    if recipe.is_rl:
+        _check_rl(recipe)
+
+
+def _check_rl(recipe: Recipe) -> None:
+    rollout, algorithm = recipe.rollout, recipe.algorithm
+    if rollout.engine in ("endpoint", "random"):
+        raise InputError(f"rollout.engine: {rollout.engine} can't be trained. It serves `jumar rollout`.")
+    if rollout.group_size == 1 and algorithm.compares_within_groups:
+        raise InputError(
+            f"rollout.group_size is 1, but {algorithm.name} compares the samples of a group, so every advantage would "
+            "be zero. Use 2 or more, or an algorithm with no group baseline, such as reinforce_pp."
+        )
+    if rollout.temperature == 0 or rollout.top_k == 1:
+        raise InputError("Greedy sampling explores nothing: training needs rollout.temperature above 0, top_k above 1.")
+    if algorithm.minibatches > recipe.train.batch_size * rollout.group_size:
+        raise InputError("algorithm.minibatches is more than a step's samples, train.batch_size x rollout.group_size.")

@@ -1,0 +1,42 @@
+"""Shows and stores what a run measures. It lives on the first rank only."""
+
+import json
+from contextlib import ExitStack
+
+from jumar.jobs.task import Evaluation
+from jumar.recipe.load import to_yaml
+from jumar.recipe.recipe import Recipe
+from jumar.runs.folder import RunFolder
+from jumar.runs.progress import Display
+from jumar.runs.trackers import Trackers
+from jumar.types import Metrics
+
+
+class Reporter:
+    def __init__(self, recipe: Recipe, folder: RunFolder, done: int, steps: int | None, cleanup: ExitStack) -> None:
+        self._folder = folder
+        folder.rewind(done)
+        folder.write("recipe.yaml", to_yaml(recipe))
+        self._trackers = Trackers(recipe, folder.path, done)
+        cleanup.callback(self._trackers.close)
+        self.display = Display(done, steps)
+        cleanup.callback(self.display.close)
+
+    def step(self, number: int, metrics: Metrics) -> None:
+        self._folder.log(metrics)
+        self._trackers.log(number, metrics)
+        self.display.step(number, metrics)
+
+    def evaluation(self, number: int, result: Evaluation) -> None:
+        if result.samples:
+            self._folder.write_lines(f"evals/step-{number}.jsonl", result.samples)
+        self._folder.write(f"evals/step-{number}.json", json.dumps(result.metrics, indent=1))
+        self._trackers.log(number, {f"eval/{name}": value for name, value in result.metrics.items()})
+        self.display.evaluation(number, result.metrics)
+
+    def before_and_after(self, last: int) -> None:
+        first_file, last_file = (self._folder.path / f"evals/step-{step}.json" for step in (0, last))
+        if first_file.exists() and last_file.exists():
+            before, after = (self._folder.read_lines(f"evals/step-{step}.jsonl") for step in (0, last))
+            metrics = json.loads(first_file.read_text()), json.loads(last_file.read_text())
+            self.display.before_and_after(metrics, (before, after))

@@ -1,0 +1,75 @@
+"""Pretraining, SFT and DPO: batches come from data."""
+
+import json
+import logging
+from typing import Any
+
+from jumar.data.encoders import encoder_for
+from jumar.data.feed import Feed
+from jumar.errors import Interrupted
+from jumar.jobs.learners import temporary_reference
+from jumar.jobs.task import Context, Evaluation, Task
+from jumar.learner.learner import Learner
+from jumar.objectives.cross_entropy import CrossEntropy
+from jumar.objectives.dpo import Dpo
+from jumar.types import Batch
+
+log = logging.getLogger(__name__)
+
+_SCORES_FILE, _SCORES_FORMAT = "reference_scores.json", 1
+
+
+class DataSource:
+    def __init__(self, feed: Feed, batch_size: int) -> None:
+        self._feed, self._size = feed, batch_size
+
+    @property
+    def finished(self) -> bool:
+        return self._feed.finished
+
+    def batch(self, step: int) -> Batch:
+        return Batch(self._feed.take(self._size), self._feed.metrics())
+
+    def state(self) -> dict[str, Any]:
+        return self._feed.state()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._feed.restore(state)
+
+
+class Supervised(Task):
+    def __init__(self, context: Context) -> None:
+        recipe = context.recipe
+        self._context = context
+        feed = Feed(recipe, encoder_for(recipe.task, context.chat, recipe.data), context.mesh.peers)
+        context.cleanup.callback(feed.close)
+        self.source, self.steps = DataSource(feed, recipe.train.batch_size), feed.steps
+        self.objective = Dpo(recipe.dpo) if recipe.task == "dpo" else CrossEntropy()
+        self._held_out, self.evaluates = Batch(feed.held_out), bool(feed.held_out)
+
+    def start(self, learner: Learner, done: int) -> None:
+        self._learner = learner
+        if isinstance(self.objective, Dpo) and self.objective.options.reference == "cached":
+            self._cache_reference_scores(self.objective, done)
+
+    def evaluate(self) -> Evaluation:
+        return Evaluation(self._learner.evaluate(self._held_out, self.objective))
+
+    def _cache_reference_scores(self, dpo: Dpo, done: int) -> None:
+        """Goes through the batches that the run will see, and then puts the data back where it was."""
+        context, position = self._context, self.source.state()
+        file = context.folder.path / _SCORES_FILE
+        if done and file.exists() and (saved := json.loads(file.read_text()))["format"] == _SCORES_FORMAT:
+            dpo.cache = saved["scores"]
+        log.info("Scoring the pairs with the reference model.")
+        with temporary_reference(context, self._learner):
+            dpo.remember(self._held_out.units, self._learner)
+            step = done
+            while step != self.steps and not self.source.finished:
+                step += 1
+                dpo.remember(self.source.batch(step).units, self._learner)
+                if any(context.mesh.peers.gather(context.stop.raised)):
+                    raise Interrupted("Stopped while scoring the pairs, before any new step.")
+        self.source.restore(position)
+        if context.is_first:
+            context.folder.write(_SCORES_FILE, json.dumps({"format": _SCORES_FORMAT, "scores": dpo.cache}))

@@ -1,0 +1,57 @@
+from abc import ABC, abstractmethod
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from jumar.data.chat import ChatFormat
+from jumar.learner.learner import Learner
+from jumar.models.assets import Assets
+from jumar.objectives.objective import Objective
+from jumar.parallel.mesh import Mesh
+from jumar.recipe.recipe import Recipe
+from jumar.runs.folder import RunFolder
+from jumar.runs.signals import StopRequest
+from jumar.types import Metrics, Source
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the parts of a job are built from."""
+
+    recipe: Recipe
+    mesh: Mesh
+    assets: Assets
+    chat: ChatFormat
+    folder: RunFolder
+    stop: StopRequest
+    cleanup: ExitStack  # closes them when the job ends
+
+    @property
+    def is_first(self) -> bool:
+        return self.mesh.peers.rank == 0
+
+
+@dataclass
+class Evaluation:
+    metrics: Metrics
+    samples: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Task(ABC):
+    """What differs between the kinds of training. It reads and checks its data when built, before any weights."""
+
+    source: Source
+    objective: Objective
+    steps: int | None
+    evaluates: bool
+
+    @abstractmethod
+    def start(self, learner: Learner, done: int) -> None:
+        """Called once the models are loaded and any checkpoint is restored."""
+
+    @abstractmethod
+    def evaluate(self) -> Evaluation: ...
+
+    def record(self, step: int) -> None:
+        """Writes what the step leaves in the run folder besides its metrics."""
+        return

@@ -1,0 +1,118 @@
+"""One rank's part in `jumar train`."""
+
+import logging
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from jumar import loop
+from jumar.data.chat import ChatFormat
+from jumar.errors import Interrupted
+from jumar.jobs.export import export
+from jumar.jobs.learners import build_learner, plan_models
+from jumar.jobs.reinforcement import Reinforcement
+from jumar.jobs.reporter import Reporter
+from jumar.jobs.saver import Saver
+from jumar.jobs.supervised import Supervised
+from jumar.jobs.task import Context, Task
+from jumar.learner.checkpoint import Checkpoint
+from jumar.models.assets import Assets
+from jumar.models.hub import locate
+from jumar.parallel.mesh import Mesh
+from jumar.recipe.recipe import Recipe
+from jumar.runs.folder import RunFolder
+from jumar.runs.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+
+def train(recipe: Recipe, mesh: Mesh, environment: dict[str, str] | None = None) -> None:
+    """`environment` has the device's variables in force, for the record."""
+    with ExitStack() as cleanup:
+        folder = RunFolder(Path(recipe.output).expanduser())
+        mesh.peers.from_first(lambda: cleanup.enter_context(folder.claimed("train")))
+        assets = Assets.load(locate(recipe.model), recipe.model)
+        chat = ChatFormat(assets.tokenizer, recipe.data.template_options)
+        assets.stop_also_at(chat.stop_tokens)
+        job = _Job(Context(recipe, mesh, assets, chat, folder, StopRequest(), cleanup))
+        if job.reporter:
+            versions = {name: version(name) for name in ("jumar", "torch", "transformers")}
+            machine = {"device": mesh.device.kind, "ranks": mesh.peers.size, "environment": environment or {}}
+            folder.describe("train", {"versions": versions, **machine})
+        job.run()
+
+
+class _Job:
+    def __init__(self, context: Context) -> None:
+        self.context, recipe = context, context.recipe
+        self.task: Task = Reinforcement(context) if recipe.is_rl else Supervised(context)
+        plans = plan_models(context, self.task.objective.roles)
+        self.saver = Saver(context, self.task, plans["policy"])
+        checkpoint = self.saver.find_resume()
+
+        self.learner = build_learner(recipe, context.mesh, plans, self.task.steps)
+        if checkpoint:
+            self.learner.restore(checkpoint.fill)
+        self.reporter = None
+        if context.is_first:
+            self.reporter = Reporter(recipe, context.folder, self.saver.step, self.task.steps, context.cleanup)
+            self._announce(checkpoint)
+
+    def run(self) -> None:
+        task, saver = self.task, self.saver
+        try:
+            with self.context.stop:
+                task.start(self.learner, saver.step)
+                self._evaluate(saver.step, saver.step == self.task.steps or task.source.finished)
+                loop.run(task.source, self.learner, task.objective, [self._after], saver.step, self._profiler)
+                saver.checkpoints.wait()
+        except Interrupted:
+            saver.save(self.learner)
+            saver.checkpoints.wait()
+            saved = f"Step {saver.step} is saved; the same command goes on from there." if saver.step else ""
+            raise Interrupted(f"Stopped by a signal. {saved}".strip()) from None
+        self.context.mesh.peers.from_first(self._finish)
+
+    def _after(self, step: loop.Step) -> None:
+        if self.reporter:
+            self.task.record(step.number)
+            self.reporter.step(step.number, step.metrics)
+        self.saver.step_done(step.number, self.learner, step.last)
+        if not step.last and any(self.context.mesh.peers.gather(self.context.stop.raised)):
+            raise Interrupted
+        self._evaluate(step.number, step.last)
+
+    def _evaluate(self, step: int, last: bool) -> None:
+        """After the step's checkpoint, so a run that was killed in between makes up for it when it resumes."""
+        every, peers = self.context.recipe.train.eval_every, self.context.mesh.peers
+        due = self.task.evaluates and (step == 0 or last or (every and step % every == 0))
+        if due and not peers.from_first((self.context.folder.path / f"evals/step-{step}.json").exists):
+            result = self.task.evaluate()
+            if self.reporter:
+                self.reporter.evaluation(step, result)
+
+    def _profiler(self, step: int) -> AbstractContextManager[Any]:
+        if step not in self.context.recipe.profile.steps:
+            return nullcontext()
+        traces, mesh = self.context.folder.path / "profile", self.context.mesh
+        traces.mkdir(exist_ok=True)
+        return mesh.device.profiler(traces / f"step-{step}-rank-{mesh.peers.rank}.json")
+
+    def _announce(self, resumed: Checkpoint | None) -> None:
+        recipe, mesh = self.context.recipe, self.context.mesh
+        dtype = str(mesh.device.dtype(recipe.model.dtype)).removeprefix("torch.")
+        tokens = self.learner.trainees["policy"].budget.micro_tokens
+        where = f"{mesh.peers.size} x {mesh.device.kind}"
+        log.info("%s: %s in %s on %s, %d tokens a pass.", recipe.task, recipe.model.path, dtype, where, tokens)
+        if resumed:
+            log.info("Resuming after step %d, from %s.", self.saver.step, resumed.path)
+
+    def _finish(self) -> None:
+        assert self.reporter
+        folder, checkpoint = self.context.folder, Checkpoint(self.saver.checkpoints.path(self.saver.step))
+        export(checkpoint, folder.model, self.context.recipe.model.export_dtype)
+        if self.context.recipe.model.lora:
+            export(checkpoint, folder.path / "adapter", adapter=True)
+        self.reporter.before_and_after(self.saver.step)
+        self.reporter.display.say(f"\nThe model is in {folder.model}")

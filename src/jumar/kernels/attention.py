@@ -1,0 +1,148 @@
+"""Causal attention over the chains of a prefix tree. Tensors are [tokens, heads, head size]."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from jumar.kernels.chains import ChainGroup
+from jumar.kernels.operator import Operator
+
+Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+class VarlenAttention(Protocol):
+    """Attention within one group, on keys and values that are already gathered."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, group: ChainGroup, scale: float) -> tuple[Tensor, Tensor | None]:
+        """The output, and the softmax statistics that `backward` wants."""
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Any, group: ChainGroup, scale: float
+    ) -> Gradients: ...
+
+
+def chain_attention(q: Tensor, k: Tensor, v: Tensor, groups: list[ChainGroup], scale: float) -> Tensor:
+    return _ChainAttention.apply(q, k, v, groups, scale, ATTENTION.kernel_for(q))
+
+
+class _ChainAttention(torch.autograd.Function):
+    """Gathers keys again in the backward pass, since the copies can be many times the size of the tree."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, groups: list[ChainGroup], scale: float, kernel: VarlenAttention
+    ) -> Tensor:
+        results = [kernel.forward(q[g.queries], _take(k, g.keys), _take(v, g.keys), g, scale) for g in groups]
+        out = torch.cat([part for part, _ in results])
+        ctx.save_for_backward(q, k, v, out, *(stats for _, stats in results))
+        ctx.call = groups, scale, kernel
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, *all_stats = ctx.saved_tensors
+        groups, scale, kernel = ctx.call
+        dq = torch.empty_like(q)
+        dk, dv = (torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (k, v))
+        for group, stats in zip(groups, all_stats, strict=True):
+            own, keys = group.queries, group.keys
+            dq[own], *parts = kernel.backward(
+                grad[own], q[own], _take(k, keys), _take(v, keys), out[own], stats, group, scale
+            )
+            for total, part in zip((dk, dv), parts, strict=True):
+                if isinstance(keys, slice):
+                    total[keys] += part
+                else:
+                    total.index_add_(0, keys, part.to(total.dtype))
+        return dq, dk.to(k.dtype), dv.to(v.dtype), None, None, None
+
+
+def _take(x: Tensor, rows: Tensor | slice) -> Tensor:
+    return x[rows] if isinstance(rows, slice) else x.index_select(0, rows)
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(0, 1)[None] for x in tensors]
+
+
+class _Reference:
+    """SDPA on a block of queries at a time, with an explicit mask: its own `is_causal` aligns top-left."""
+
+    BLOCK = 256
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, group: ChainGroup, scale: float) -> tuple[Tensor, None]:
+        return torch.cat([self._attend(q[own], k[seen], v[seen], scale) for own, seen in self._blocks(group)]), None
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Any, group: ChainGroup, scale: float
+    ) -> Gradients:
+        dq = torch.empty_like(q)
+        dk, dv = (torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (k, v))
+        for own, seen in self._blocks(group):
+            bq, bk, bv = (x.detach().requires_grad_() for x in (q[own], k[seen], v[seen]))
+            with torch.enable_grad():
+                dq[own], key_grad, value_grad = torch.autograd.grad(
+                    self._attend(bq, bk, bv, scale), (bq, bk, bv), grad[own]
+                )
+            dk[seen] += key_grad
+            dv[seen] += value_grad
+        return dq, dk, dv
+
+    def _blocks(self, group: ChainGroup) -> Iterator[tuple[slice, slice]]:
+        for queries, keys in group.spans():
+            for start in range(queries.start, queries.stop, self.BLOCK):
+                stop = min(start + self.BLOCK, queries.stop)
+                yield slice(start, stop), slice(keys.start, keys.stop - (queries.stop - stop))
+
+    @staticmethod
+    def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        q, k, v = _heads_first(q, k, v)
+        return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)[0].transpose(0, 1)
+
+
+class _CpuFlash:
+    """No mask at all: a chain sees its ancestors in full and itself causally, and the two softmaxes are merged."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, group: ChainGroup, scale: float) -> tuple[Tensor, Tensor]:
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        q, k, v = _heads_first(q, k, v)
+        outs, logsumexps = [], []
+        for own, keys in group.spans():
+            (out, logsumexp), *ancestors = (
+                flash(q[:, :, own], k[:, :, part], v[:, :, part], is_causal=causal, scale=scale)
+                for part, causal in self._parts(own, keys)
+            )
+            for other, other_logsumexp in ancestors:
+                share = torch.sigmoid(other_logsumexp - logsumexp)[..., None]
+                out = torch.lerp(out.to(share.dtype), other.to(share.dtype), share).to(q.dtype)
+                logsumexp = torch.logaddexp(logsumexp, other_logsumexp)
+            outs.append(out[0].transpose(0, 1))
+            logsumexps.append(logsumexp[0].T)
+        return torch.cat(outs), torch.cat(logsumexps)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Any, group: ChainGroup, scale: float
+    ) -> Gradients:
+        flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        result = torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)
+        grad, q, k, v, out, stats, dq, dk, dv = _heads_first(grad, q, k, v, out, stats, *result)
+        for own, keys in group.spans():
+            for part, causal in self._parts(own, keys):
+                inputs = grad[:, :, own], q[:, :, own], k[:, :, part], v[:, :, part], out[:, :, own], stats[:, :, own]
+                query_grad, dk[:, :, part], dv[:, :, part] = flash_backward(*inputs, 0.0, causal, scale=scale)
+                dq[:, :, own] += query_grad
+        return result
+
+    @staticmethod
+    def _parts(queries: slice, keys: slice) -> list[tuple[slice, bool]]:
+        branch = keys.stop - (queries.stop - queries.start)
+        ancestors = [(slice(keys.start, branch), False)] if branch > keys.start else []
+        return [(slice(branch, keys.stop), True), *ancestors]
+
+
+ATTENTION: Operator[VarlenAttention] = Operator("attention", _Reference(), cpu=_CpuFlash())

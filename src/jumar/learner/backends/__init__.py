@@ -1,0 +1,1 @@
+"""Where a model's weights, gradients and optimiser state live."""

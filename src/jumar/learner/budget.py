@@ -1,0 +1,29 @@
+"""How many tokens go through the device at once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jumar.devices.device import Device
+from jumar.models.memory import footprint
+from jumar.recipe.train import TrainOptions
+
+_FEWEST_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Budget:
+    micro_tokens: int
+    recompute_above: float  # the size of micro-batch from which activations are checkpointed
+    share_prefixes: bool = True
+
+
+def plan_budget(options: TrainOptions, config: Any, device: Device, element: int, spare_bytes: int) -> Budget:
+    per_token = footprint(config, element)
+    fits = spare_bytes // per_token.activations
+    recompute_above = {"auto": fits, True: 0, False: float("inf")}[options.recompute]
+    if isinstance(options.micro_tokens, int):
+        return Budget(options.micro_tokens, recompute_above, options.share_prefixes)
+    # Recomputing costs a third more, which smaller micro-batches beat until they leave the device idle.
+    if options.recompute is True or (options.recompute == "auto" and fits < device.efficient_tokens // 4):
+        fits = spare_bytes // per_token.recomputed_activations
+    return Budget(max(_FEWEST_TOKENS, min(device.efficient_tokens, fits)), recompute_above, options.share_prefixes)

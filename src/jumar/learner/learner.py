@@ -1,0 +1,112 @@
+"""Holds a job's models, and makes a step's updates from a batch."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import fmean
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from jumar.errors import JumarError
+from jumar.learner.backends.backend import State
+from jumar.learner.optimizer import lr_factor
+from jumar.learner.tally import Tally
+from jumar.learner.trainee import Trainee
+from jumar.models.blueprint import Role
+from jumar.models.lora import adapters_off
+from jumar.objectives.objective import Objective
+from jumar.recipe.train import OptimizerOptions
+from jumar.seeds import derive_seed
+from jumar.types import Batch, Metrics, Unit
+
+log = logging.getLogger(__name__)
+
+
+class Learner:
+    def __init__(self, trainees: dict[Role, Trainee], options: OptimizerOptions, steps: int | None, seed: int) -> None:
+        self.trainees, self.options, self.steps, self.seed = trainees, options, steps, seed
+        self._skipped_in_a_row: dict[Role, int] = defaultdict(int)
+
+    def step(self, batch: Batch, objective: Objective, step: int) -> Metrics:
+        # Dropout's random state is a function of the step, so a checkpoint needs none.
+        torch.manual_seed(derive_seed(self.seed, "dropout", step, self.trainees["policy"].mesh.peers.rank))
+        objective.prepare(batch, self)
+        factor = lr_factor(self.options, step, self.steps)
+        tallies: dict[Role, Tally] = defaultdict(Tally)
+        norms: dict[Role, list[float]] = defaultdict(list)
+        skipped = trained_tokens = 0
+        for role, part, units in objective.updates(batch, step):
+            tally = self.trainees[role].accumulate(units, part)
+            finite_loss = math.isfinite(tally.metrics()["loss"])
+            norms[role].append(self.trainees[role].apply(factor, self.options.max_grad_norm, finite_loss))
+            tallies[role].add(tally)
+            skipped += self._was_skipped(role, finite_loss and math.isfinite(norms[role][-1]), units, step)
+            trained_tokens += _length(units) if role == "policy" else 0
+        if "policy" not in tallies:  # the step still reports what the policy's loss would have been
+            tallies["policy"], trained_tokens = self.trainees["policy"].evaluate(batch.units, objective), 0
+
+        tokens = _length(batch.units)
+        passes = max(trained_tokens // max(tokens, 1), 1)
+        metrics = tallies["policy"].metrics() | {
+            "grad_norm": fmean(norms["policy"] or [0.0]),
+            "lr": self.options.lr * factor,
+            "tokens": tokens,
+            "computed_tokens": tallies["policy"].computed_tokens // passes,
+        }
+        if "critic" in tallies:
+            critic = tallies["critic"].metrics() | {"grad_norm": fmean(norms["critic"])}
+            metrics |= {f"critic/{name}": value for name, value in critic.items()}
+        return metrics | ({"skipped_updates": skipped} if skipped else {})
+
+    def evaluate(self, batch: Batch, objective: Objective) -> Metrics:
+        objective.prepare(batch, self)
+        return self.trainees["policy"].evaluate(batch.units, objective).metrics()
+
+    def score(self, role: Role, units: Sequence[Unit], temperature: float = 1.0) -> list[NDArray[np.float32]]:
+        if role in self.trainees:
+            return self.trainees[role].score(units, temperature)
+        policy = self.trainees["policy"]
+        assert role == "reference" and policy.backend.model.has_adapters, f"no {role} is loaded"
+        with adapters_off(policy.backend.model):
+            return policy.score(units, temperature)
+
+    def state(self) -> State:
+        states = (_under(role, self.trainees[role].backend.state()) for role in self._trained())
+        return {key: tensor for state in states for key, tensor in state.items()}
+
+    def restore(self, fill: Callable[[State], None]) -> None:
+        for role in self._trained():
+            self.trainees[role].backend.restore(partial(_fill_as, fill, role))
+
+    def _trained(self) -> list[Role]:
+        return [role for role in self.trainees if role != "reference"]
+
+    def _was_skipped(self, role: Role, finite: bool, units: Sequence[Unit], step: int) -> bool:
+        self._skipped_in_a_row[role] = 0 if finite else self._skipped_in_a_row[role] + 1
+        if finite:
+            return False
+        origins = list(dict.fromkeys(unit[0].origin for unit in units))
+        rows = ", ".join(origins[:8]) + (f" and {len(origins) - 8} more" if len(origins) > 8 else "")
+        log.warning("Step %d: the %s's loss or gradient is not finite; update skipped. Rows: %s", step, role, rows)
+        if self._skipped_in_a_row[role] >= self.options.max_skipped:
+            raise JumarError(
+                f"{self.options.max_skipped} updates in a row were not finite, the last in step {step}. The weights "
+                "may have diverged (try a lower optimizer.lr) or a kernel may be wrong (run `jumar doctor --kernels`)."
+            )
+        return True
+
+
+def _length(units: Sequence[Unit]) -> int:
+    return sum(len(sample) for unit in units for sample in unit)
+
+
+def _under(role: Role, state: State) -> State:
+    return {f"{role}/{key}": value for key, value in state.items()}
+
+
+def _fill_as(fill: Callable[[State], None], role: Role, state: State) -> None:
+    fill(_under(role, state))

@@ -1,0 +1,110 @@
+"""One model, and the three things that can be done with it: score, evaluate, update."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from jumar.learner.backends.backend import Backend
+from jumar.learner.budget import Budget
+from jumar.learner.tally import Tally
+from jumar.objectives.objective import Objective, Term
+from jumar.packing.microbatch import MicroBatch
+from jumar.packing.packer import pack
+from jumar.parallel.mesh import Mesh
+from jumar.types import Unit
+
+
+class Trainee:
+    def __init__(self, backend: Backend, mesh: Mesh, budget: Budget) -> None:
+        self.backend, self.mesh, self.budget = backend, mesh, budget
+
+    @torch.no_grad()
+    def score(self, units: Sequence[Unit], temperature: float = 1.0) -> list[NDArray[np.float32]]:
+        found = {}
+        for members, micro, _ in self._micro_batches(units):
+            values = self.backend.forward(micro, temperature=temperature).values.cpu().numpy()
+            by_sample = iter(np.split(values, np.cumsum(micro.target_counts)))
+            found |= {index: [next(by_sample) for _ in units[index]] for index in members}
+        for share in self.mesh.peers.gather(found):
+            found |= share
+        columns = []
+        for index, unit in enumerate(units):
+            for sample, values in zip(unit, found[index], strict=True):
+                columns.append(np.zeros(len(sample), np.float32))
+                columns[-1][sample.trained] = values
+        return columns
+
+    @torch.no_grad()
+    def evaluate(self, units: Sequence[Unit], objective: Objective) -> Tally:
+        return self._tally(list(self._passes(units, objective)), objective.counts(units))
+
+    def accumulate(self, units: Sequence[Unit], objective: Objective) -> Tally:
+        """Leaves the gradient of the objective over all of `units` in the backend."""
+        counts = objective.counts(units)
+        idle = [objective.is_idle(unit) for unit in units]
+        with torch.no_grad():
+            passes = list(self._passes([u for u, skip in zip(units, idle, strict=True) if skip], objective))
+        self.backend.model.train()
+        try:
+            passes += self._passes([u for u, skip in zip(units, idle, strict=True) if not skip], objective, counts)
+        finally:
+            self.backend.model.eval()
+        return self._tally(passes, counts)
+
+    def apply(self, lr_factor: float, max_norm: float | None, finite_loss: bool = True) -> float:
+        """Takes one optimiser step, unless the gradient is not finite. Returns its norm before clipping."""
+        norm = self.backend.finish_gradients()
+        if math.isfinite(norm) and finite_loss:
+            self.backend.step(lr_factor, min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0)
+        self.backend.drop_gradients()
+        return norm
+
+    def _micro_batches(self, units: Sequence[Unit]) -> Iterator[tuple[tuple[int, ...], MicroBatch, bool]]:
+        """This rank's share: each micro-batch, the indices of its units, and whether it is the last."""
+        budget, device = self.budget, self.mesh.device.torch
+        rounds = pack(units, budget.micro_tokens, self.mesh.data_size, budget.share_prefixes)
+        for loads in rounds:
+            # Decided alike on all ranks, since recomputing repeats a block's collectives.
+            self.backend.model.recompute = max(load.tokens for load in loads) > budget.recompute_above
+            members = loads[self.mesh.data_rank].units
+            own = [units[index] for index in members]
+            micro = MicroBatch(own, budget.share_prefixes, device) if own else MicroBatch.filler(device)
+            yield members, micro, loads is rounds[-1]
+
+    def _passes(
+        self, units: Sequence[Unit], objective: Objective, counts: dict[str, float] | None = None
+    ) -> Iterator[tuple[dict[str, Term], int]]:
+        """Runs each micro-batch forward and, given the update's counts, backward. Yields its terms and size."""
+        for members, micro, last in self._micro_batches(units):
+            if not members:
+                nothing = self.backend.forward(micro).values.sum() * 0
+                if counts:
+                    self.backend.backward(nothing, last)
+                continue
+            terms = objective.terms(self.backend.forward, micro)
+            if counts:
+                parts = [
+                    term.total * (term.weight / max(counts[term.per], 1)) for term in terms.values() if term.weight
+                ]
+                self.backend.backward(torch.stack(parts).sum(), last)
+            yield {name: term._replace(total=term.total.detach().float()) for name, term in terms.items()}, len(micro)
+
+    def _tally(self, passes: list[tuple[dict[str, Term], int]], counts: dict[str, float]) -> Tally:
+        own = Tally(computed_tokens=sum(size for _, size in passes))
+        named = [item for terms, _ in passes for item in terms.items()]
+        totals: list[Tensor] = [term.total for _, term in named]
+        # One wait for the device in the whole update.
+        for (name, term), total in zip(named, torch.stack(totals).tolist() if totals else [], strict=True):
+            own.sums[name] += total
+            own.weights[name] = term.weight
+        tally, divisors = Tally(), {}
+        for share, share_divisors in self.mesh.peers.gather((own, {name: counts[term.per] for name, term in named})):
+            tally.add(share)
+            divisors |= share_divisors
+        tally.counts = Counter(divisors)
+        return tally

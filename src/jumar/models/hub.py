@@ -1,0 +1,79 @@
+"""Finds a model's folder, downloading it if need be."""
+
+import difflib
+import re
+import sys
+from pathlib import Path
+
+from jumar.errors import InputError, missing_extra
+from jumar.recipe.model import ModelOptions
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_ASSETS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+
+
+def locate(options: ModelOptions, weights: bool = True) -> Path:
+    path = Path(options.path).expanduser()
+    if not path.is_dir():
+        if path.exists() or not _HUB_ID.fullmatch(options.path):
+            raise InputError(_no_folder(options.path))
+        download = _from_modelscope if options.hub == "modelscope" else _from_huggingface
+        path = download(options.path, _ASSETS + ["model*.safetensors"] * weights)
+        if weights and not any(path.glob("model*.safetensors")):
+            download(options.path, ["pytorch_model*.bin"])
+    if not (path / "config.json").is_file():
+        inner = " For a run folder, name its model/ folder." if (path / "run.json").exists() else ""
+        raise InputError(f"model.path: {path} has no config.json, so it is not a Hugging Face model.{inner}")
+    return path
+
+
+def _no_folder(name: str) -> str:
+    path = Path(name).expanduser()
+    neighbours = [str(other) for other in path.parent.iterdir() if other.is_dir()] if path.parent.is_dir() else []
+    nearest = difflib.get_close_matches(str(path), neighbours, n=1, cutoff=0.85)
+    return f"model.path: there is no folder '{name}'." + (f" Did you mean '{nearest[0]}'?" if nearest else "")
+
+
+def _from_huggingface(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        # What is cached is used as it is: no network is needed, and a resumed run finds the weights it began with.
+        cached = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+        if _is_complete(cached, patterns):
+            return cached
+    except Exception:
+        pass
+    try:
+        if not sys.stderr.isatty():
+            disable_progress_bars()
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:
+        raise _not_served(name, "Hugging Face", error) from None
+
+
+def _from_modelscope(name: str, patterns: list[str]) -> Path:
+    try:
+        from modelscope import snapshot_download
+    except ImportError:
+        raise missing_extra("ModelScope", "modelscope") from None
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:
+        raise _not_served(name, "ModelScope", error) from None
+
+
+def _is_complete(folder: Path, patterns: list[str]) -> bool:
+    """Whether an earlier download got through, as far as can be told without asking the hub."""
+    has_assets = (folder / "config.json").exists() and any(folder.glob("tokenizer*"))
+    if patterns == _ASSETS or not has_assets:
+        return has_assets
+    files = [path.name for pattern in ("model*.safetensors", "pytorch_model*.bin") for path in folder.glob(pattern)]
+    shards = re.search(r"-of-(\d+)", files[0]) if files else None
+    return len(files) >= (int(shards[1]) if shards else 1)
+
+
+def _not_served(name: str, hub: str, error: Exception) -> InputError:
+    cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    return InputError(f"{_no_folder(name)} Nor could {hub} serve a model of that name: {cause}")

@@ -1,0 +1,31 @@
+"""How much memory a model needs, from its configuration alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes per token."""
+
+    activations: int  # kept for the backward pass
+    recomputed_activations: int  # the same with activation checkpointing
+    kv_cache: int
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def footprint(config: Any, element: int) -> Footprint:
+    hidden, layers = config.hidden_size, config.num_hidden_layers
+    queries = config.num_attention_heads * head_size(config)
+    keys = config.num_key_value_heads * head_size(config)
+    if experts := getattr(config, "num_experts_per_tok", 0):
+        feed_forward = experts * (4 * config.moe_intermediate_size + 2 * hidden)
+    else:
+        feed_forward = 4 * config.intermediate_size
+    # A norm keeps its input in float32, the normalised values and its output.
+    normed = 2 * hidden + (queries + keys if config.model_type.startswith("qwen3") else 0)
+    block = (4 + 2 * element) * normed + element * (2 * queries + 2 * keys + feed_forward)
+    return Footprint((layers + 1) * block, layers * hidden * element + 2 * block, 2 * layers * keys * element)

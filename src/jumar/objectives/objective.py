@@ -1,0 +1,56 @@
+"""An objective returns sums; the learner alone divides them, by the counts of the whole update."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from jumar.models.blueprint import Role
+from jumar.models.decoder import Scores
+from jumar.packing.microbatch import MicroBatch
+from jumar.types import Batch, Unit
+
+Model = Callable[..., Scores]
+
+
+class Term(NamedTuple):
+    total: Tensor  # over one micro-batch
+    per: str  # the count that it is divided by
+    weight: float = 0.0  # in the loss; 0 for a metric
+
+
+class Scorer(Protocol):
+    def score(self, role: Role, units: Sequence[Unit], temperature: float = 1.0) -> list[NDArray[np.float32]]:
+        """A column for each sample, from a forward pass with no gradient; 0 where a token is not trained."""
+
+
+class Objective(ABC):
+    roles: frozenset[Role] = frozenset({"policy"})  # the models that it reads
+
+    @abstractmethod
+    def terms(self, model: Model, micro: MicroBatch) -> dict[str, Term]: ...
+
+    def counts(self, units: Sequence[Unit]) -> dict[str, float]:
+        targets = [int(sample.trained.sum()) for unit in units for sample in unit]
+        return {"token": sum(targets), "sample": sum(map(bool, targets)), "unit": len(units)}
+
+    def is_idle(self, unit: Unit) -> bool:
+        """Whether the unit's gradient is known to be zero. It then needs no backward pass, and still counts."""
+        return False
+
+    def prepare(self, batch: Batch, scorer: Scorer) -> None:
+        """Adds the columns that `terms` reads, before the step's first update."""
+        return
+
+    def updates(self, batch: Batch, step: int) -> list[tuple[Role, "Objective", list[Unit]]]:
+        """The step's optimiser updates, in order."""
+        return [("policy", self, batch.units)]
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        return

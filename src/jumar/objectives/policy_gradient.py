@@ -1,0 +1,151 @@
+"""Every RL algorithm, from the parts that its options name.
+
+Samples arrive with the columns `advantage` (the normalised reward), `rewarded` and `sampler_logprob`.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jumar.models.blueprint import Role
+from jumar.objectives.objective import Model, Objective, Scorer, Term
+from jumar.objectives.policy_losses import POLICY_LOSSES, Tokens, correction_weights, kl_estimate
+from jumar.objectives.returns import Series, discounted_sums, generalised_advantages, whitened
+from jumar.objectives.value import ValueRegression
+from jumar.packing.microbatch import MicroBatch
+from jumar.recipe.algorithm import AlgorithmOptions
+from jumar.types import Batch, Sample, Unit
+
+
+class PolicyGradient(Objective):
+    def __init__(self, options: AlgorithmOptions, temperature: float = 1.0, max_new_tokens: int = 1) -> None:
+        self.options, self.temperature, self.max_new_tokens = options, temperature, max_new_tokens
+        kl = options.kl
+        self.kl_into = kl.into if kl else None
+        self.kl_weight = kl.weight if kl else 0.0
+        self._next_kl_weight = self.kl_weight
+        self._kl_estimator = kl.estimator if kl and kl.estimator != "auto" else "k3" if self.kl_into == "loss" else "k1"
+        # With one update, the old policy is the one being differentiated, and needs no pass of its own.
+        self._scores_old = options.minibatches * options.passes > 1 or bool(kl and (kl.into == "reward" or kl.target))
+        if kl:
+            self.roles |= {"reference"}
+        if options.critic:
+            self.roles |= {"critic"}
+
+    def prepare(self, batch: Batch, scorer: Scorer) -> None:
+        options, samples = self.options, batch.samples
+        self.kl_weight = self._next_kl_weight
+        if not samples:
+            return
+        wanted: list[tuple[Role, str, bool]] = [
+            ("policy", "old_logprob", self._scores_old),
+            ("reference", "reference_logprob", options.kl is not None),
+            ("critic", "old_value", options.critic is not None),
+        ]
+        for role, name, needed in wanted:
+            if needed:
+                for sample, column in zip(samples, scorer.score(role, batch.units, self.temperature), strict=True):
+                    sample.columns[name] = column
+        penalties = self._kl_penalties(batch) if options.kl and self._scores_old else None
+        advantages = self._token_advantages(samples, penalties if self.kl_into == "reward" else None)
+        if options.whiten:
+            advantages = whitened(advantages)
+        if bound := options.advantage_clip:
+            advantages = [series.clip(-bound, bound) for series in advantages]
+        _write(samples, "advantage", advantages)
+
+    def updates(self, batch: Batch, step: int) -> list[tuple[Role, Objective, list[Unit]]]:
+        options, size = self.options, len(batch.units)
+        cuts = [size * part // options.minibatches for part in range(options.minibatches + 1)]
+        parts = [batch.units[cuts[i] : cuts[i + 1]] for i in range(options.minibatches) if cuts[i] < cuts[i + 1]]
+        updates: list[tuple[Role, Objective, list[Unit]]] = []
+        if options.critic:
+            updates += [("critic", ValueRegression(options.critic.value_clip), units) for units in parts]
+        if not options.critic or step > options.critic.warmup_steps:
+            updates += [("policy", self, units) for units in parts * options.passes]
+        return updates
+
+    def is_idle(self, unit: Unit) -> bool:
+        if self.kl_into == "loss" or self.options.entropy or self.options.loss == "kimi":
+            return False
+        return not any(sample.columns["advantage"][sample.trained].any() for sample in unit)
+
+    def terms(self, model: Model, micro: MicroBatch) -> dict[str, Term]:
+        options = self.options
+        scores = model(micro, temperature=self.temperature, entropy=bool(options.entropy))
+        logprob = scores.values
+        old = micro.column("old_logprob") if self._scores_old else logprob.detach()
+        log_ratio = logprob - old
+        if options.ratio == "sequence":
+            log_ratio = micro.mean_by_sample(log_ratio)[micro.target_sample]
+        tokens = Tokens(logprob, log_ratio, micro.column("advantage"), micro.column("rewarded"))
+        loss = POLICY_LOSSES[options.loss](tokens, options)
+
+        sampler_gap = old - micro.column("sampler_logprob")
+        terms = {"logprob_gap": Term(sampler_gap.abs().sum(), "token")}
+        if options.correction:
+            weights = correction_weights(sampler_gap, micro, options.correction)
+            loss = loss * weights
+            terms["correction"] = Term(weights.sum(), "token")
+        terms["policy_loss"] = self._aggregated(loss, micro, 1.0)
+        if options.kl:
+            kl = kl_estimate(logprob - micro.column("reference_logprob"), self._kl_estimator)
+            in_loss = self.kl_into == "loss"
+            terms["kl"] = self._aggregated(kl, micro, self.kl_weight) if in_loss else Term(kl.sum(), "token")
+        if scores.entropy is not None:
+            terms["entropy"] = self._aggregated(scores.entropy, micro, -options.entropy)
+        if options.minibatches * options.passes > 1:
+            outside = (tokens.ratio < 1 - options.clip_low) | (tokens.ratio > 1 + options.clip_high)
+            terms["clipped"] = Term(outside.sum(), "token")
+        return terms
+
+    def state(self) -> dict[str, Any]:
+        return {"kl_weight": self._next_kl_weight}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._next_kl_weight = state["kl_weight"]
+
+    def _aggregated(self, values: Tensor, micro: MicroBatch, weight: float) -> Term:
+        mode = self.options.aggregate
+        if mode == "sample_mean":
+            return Term(micro.mean_by_sample(values).sum(), "sample", weight)
+        total = values.sum() / (self.max_new_tokens if mode == "fixed_length" else 1)
+        return Term(total, "token" if mode == "token_mean" else "sample", weight)
+
+    def _kl_penalties(self, batch: Batch) -> Series:
+        """Each token's KL times this step's weight. Also sets the next step's weight."""
+        kl, samples = self.options.kl, batch.samples
+        assert kl
+        pairs = zip(_read(samples, "old_logprob"), _read(samples, "reference_logprob"), strict=True)
+        estimates = [kl_estimate(torch.from_numpy(old - ref), self._kl_estimator).numpy() for old, ref in pairs]
+        if kl.target:
+            error = float(np.clip(np.mean([series.mean() for series in estimates]) / kl.target - 1, -0.2, 0.2))
+            self._next_kl_weight *= 1 + error * min(len(samples) / kl.horizon, 1)
+            batch.metrics["kl_weight"] = self.kl_weight
+        return [self.kl_weight * series for series in estimates]
+
+    def _token_advantages(self, samples: list[Sample], penalties: Series | None) -> Series:
+        options, outcomes = self.options, _read(samples, "advantage")
+        if penalties is None and options.discount == 1 and not options.critic:
+            return outcomes
+        rewards = [np.append(np.zeros(len(series) - 1), series[-1]) for series in outcomes]
+        if penalties is not None:
+            rewards = [series - penalty for series, penalty in zip(rewards, penalties, strict=True)]
+        if not options.critic:
+            return discounted_sums(rewards, options.discount)
+        values = _read(samples, "old_value")
+        advantages = generalised_advantages(rewards, values, options.discount, options.critic.gae_lambda)
+        _write(samples, "return", [a + v for a, v in zip(advantages, values, strict=True)])
+        return advantages
+
+
+def _read(samples: list[Sample], name: str) -> Series:
+    return [sample.columns[name][sample.trained].astype(np.float64) for sample in samples]
+
+
+def _write(samples: list[Sample], name: str, values: Series) -> None:
+    for sample, series in zip(samples, values, strict=True):
+        sample.columns[name] = np.zeros(len(sample), np.float32)
+        sample.columns[name][sample.trained] = series

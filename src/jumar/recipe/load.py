@@ -1,0 +1,80 @@
+"""From a file and KEY=VALUE overrides to a recipe, and back to text."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from jumar.errors import InputError
+from jumar.recipe.messages import describe
+from jumar.recipe.recipe import Recipe
+from jumar.recipe.yaml_text import MAX_BYTES, parse_yaml
+
+_SECRET_KEY = re.compile(
+    r"(^|[_-])(api[_-]?key|secret|password|authorization|(access|auth|hf)[_-]token)$|^token$", re.I
+)
+_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
+
+
+def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Can't read the recipe {path}: {error.strerror}.") from None
+    fields = parse_yaml(text, str(path))
+    if not isinstance(fields, dict):
+        raise InputError(f"{path} must hold keys and values, such as 'task: sft'.")
+    name = path.resolve().parent.name if path.stem == "recipe" else path.stem
+    fields.setdefault("output", f"runs/{name}")
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals or not all(key.split(".")):
+            raise InputError(f"'{override}' is no override. Write KEY=VALUE, as in train.steps=10.")
+        fields = _with(fields, key.split("."), parse_yaml(value, f"The value of {key}"), key)
+    return validate(fields)
+
+
+def validate(fields: dict[str, Any]) -> Recipe:
+    # A block whose keys are all commented out reads as null.
+    blocks = {name for name, field in Recipe.model_fields.items() if hasattr(field.default, "model_dump")}
+    fields = {key: value for key, value in fields.items() if value is not None or key not in blocks}
+    try:
+        return Recipe.model_validate(fields)
+    except ValidationError as error:
+        raise InputError(describe(error, Recipe, fields)) from None
+
+
+def public_fields(recipe: Recipe) -> dict[str, Any]:
+    """The resolved recipe, without its secrets."""
+    return _without_secrets(recipe.model_dump(mode="json"))
+
+
+def to_yaml(recipe: Recipe) -> str:
+    return yaml.safe_dump(public_fields(recipe), sort_keys=False, allow_unicode=True)
+
+
+def _with(block: Any, path: list[str], value: Any, key: str) -> Any:
+    """A copy of `block` with one value replaced; YAML aliases of it keep theirs."""
+    if not path:
+        return value
+    head, *rest = path
+    if isinstance(block, list):
+        if not head.isdecimal() or int(head) >= len(block):
+            raise InputError(f"{key}: '{head}' must be a position in a list of {len(block)}, counted from 0.")
+        return [_with(item, rest, value, key) if i == int(head) else item for i, item in enumerate(block)]
+    if isinstance(block, str):  # `algorithm: grpo` is short for `algorithm: {name: grpo}`
+        block = {"name": block}
+    block = block if isinstance(block, dict) else {}
+    return block | {head: _with(block.get(head), rest, value, key)}
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets(item) for key, item in value.items() if not _SECRET_KEY.search(str(key))}
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    return _URL_LOGIN.sub("", value) if isinstance(value, str) else value

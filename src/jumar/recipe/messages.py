@@ -1,0 +1,82 @@
+"""Turns pydantic's findings into one message in the recipe's own words."""
+
+import difflib
+import re
+import reprlib
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from jumar.errors import did_you_mean
+
+
+def describe(error: ValidationError, root: type[BaseModel], fields: dict[str, Any]) -> str:
+    by_key: dict[tuple[str, ...], list[ErrorDetails]] = {}
+    for finding in error.errors():
+        by_key.setdefault(_key_of(finding, fields), []).append(finding)
+    # A union reports every member; the one that got deepest is the one that was meant.
+    deepest = [key for key in by_key if not any(other != key and other[: len(key)] == key for other in by_key)]
+    lines = [_sentence(key, by_key[key], root) for key in deepest]
+    return lines[0] if len(lines) == 1 else "\n  ".join([f"The recipe has {len(lines)} faults:", *lines])
+
+
+def _key_of(finding: ErrorDetails, fields: Any) -> tuple[str, ...]:
+    """The finding's place, without the names of union members."""
+    key = []
+    for part in finding["loc"]:
+        if (isinstance(fields, dict) and part in fields) or (isinstance(fields, list) and isinstance(part, int)):
+            fields = fields[part]  # type: ignore[index]
+            key.append(str(part))
+    return (*key, str(finding["loc"][-1])) if finding["type"] == "missing" else tuple(key)
+
+
+def _sentence(key: tuple[str, ...], findings: list[ErrorDetails], root: type[BaseModel]) -> str:
+    name, first = ".".join(key), findings[0]
+    if first["type"] == "extra_forbidden":
+        return f"Unknown key '{name}'. {_nearest_key(key, root)}".strip()
+    if first["type"] == "missing":
+        return f"{name} is required."
+    if first["type"] == "value_error":
+        return f"{name}{': ' if name else ''}{first['msg'].removeprefix('Value error, ').rstrip('.')}."
+    wanted = " or ".join(dict.fromkeys(map(_wanted, findings)))
+    given = first["input"]
+    shown = "that" if "key" in key[-1] else "null" if given is None else reprlib.repr(given)
+    choices = re.findall(r"'(\w+)'", wanted)
+    nearest = isinstance(given, str) and difflib.get_close_matches(given, choices)
+    return f"{name} should be {wanted}, not {shown}. {did_you_mean(given, choices) if nearest else ''}".strip()
+
+
+def _wanted(finding: ErrorDetails) -> str:
+    if finding["type"] in ("model_type", "dict_type"):
+        return "a block of keys"
+    if finding["type"] == "bool_type":
+        return "true or false"
+    text = re.sub(r"^\w+ should (be )?", "", finding["msg"]).replace("a valid integer", "an integer")
+    text = re.sub(r"^have (.*?)( after validation.*)?$", r"of \1", text)
+    return text.replace("a valid ", "a ")
+
+
+def _nearest_key(key: tuple[str, ...], root: type[BaseModel]) -> str:
+    known = list(_all_keys(root))
+    parent = [part for part in key[:-1] if not part.isdecimal()]
+    # A map from names to blocks puts the user's own words in the path.
+    while parent and tuple(parent) not in known:
+        parent.pop()
+    siblings = {path[-1] for path in known if list(path[:-1]) == parent}
+    elsewhere = [".".join(path) for path in known if path[-1] == key[-1] and list(path[:-1]) != parent]
+    if nearest := difflib.get_close_matches(key[-1], siblings, n=1, cutoff=0.8 if elsewhere else 0.6):
+        return f"Did you mean '{'.'.join([*key[:-1], nearest[0]])}'?"
+    if elsewhere:
+        return f"Did you mean '{min(elsewhere, key=len)}'?"
+    return did_you_mean(key[-1], siblings) if siblings else ""
+
+
+def _all_keys(annotation: Any, prefix: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield (*prefix, name)
+            yield from _all_keys(field.annotation, (*prefix, name))
+    for member in get_args(annotation):
+        yield from _all_keys(member, prefix)

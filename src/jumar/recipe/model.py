@@ -1,0 +1,38 @@
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from jumar.recipe.section import Count, Section
+
+
+class LoraOptions(Section):
+    rank: Count = 16
+    alpha: Annotated[float, Field(gt=0)] | None = None
+    """The update is scaled by alpha / rank. Unset, it is twice the rank."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Above 0, no prefix is shared."""
+    targets: list[str] | None = None
+    """Patterns of the linear layers to adapt. Unset, all but the vocabulary head."""
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha is None else self.alpha / self.rank
+
+
+class ModelOptions(Section):
+    path: Annotated[str, Field(min_length=1)]
+    """A folder or a hub id."""
+    hub: Literal["huggingface", "modelscope"] = "huggingface"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Compute precision; master weights are float32. `auto` is float32 on a CPU, bfloat16 elsewhere."""
+    config: dict[str, Any] = {}
+    """Overrides of config.json. They reach the trainer, the sampler and the export."""
+    chat_template: str | None = None
+    """A Jinja file or text, or `chatml`, in place of the tokenizer's template."""
+    trust_remote_code: bool = False
+    """Lets the model's folder run its own Python code."""
+    lora: LoraOptions | None = None
+    freeze: list[str] = []
+    """Patterns of the parameters to leave as they are."""
+    export_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Precision of the exported weights. `auto` is the compute precision."""

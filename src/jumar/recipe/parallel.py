@@ -1,0 +1,15 @@
+from typing import Literal
+
+from jumar.recipe.section import Count, Section
+
+
+class ParallelOptions(Section):
+    devices: Count | Literal["auto"] = "auto"
+    """Of the whole job. `auto` is every accelerator, or one process on a CPU."""
+    backend: Literal["fsdp2", "fsdp1", "ddp", "deepspeed"] = "fsdp2"
+    replicas: Count = 1
+    """Above 1, hybrid sharding: this many copies, each sharded over its share of the devices."""
+    sequence: Count = 1
+    """Devices that share each micro-batch."""
+    expert: Count = 1
+    """Devices over which a layer's experts are divided."""

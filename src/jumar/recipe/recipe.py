@@ -1,0 +1,59 @@
+"""A whole job, and the rules that span its blocks."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from jumar.recipe.algorithm import AlgorithmOptions
+from jumar.recipe.data import DataOptions
+from jumar.recipe.env import EnvOptions
+from jumar.recipe.model import ModelOptions
+from jumar.recipe.parallel import ParallelOptions
+from jumar.recipe.reward import GradingOptions, RewardOptions
+from jumar.recipe.rollout import RolloutOptions
+from jumar.recipe.section import Section
+from jumar.recipe.tracking import ProfileOptions, TrackingOptions
+from jumar.recipe.train import DpoOptions, OptimizerOptions, TrainOptions
+
+
+class Recipe(Section):
+    task: Literal["pretrain", "sft", "dpo", "rlvr", "agentic"]
+    output: Annotated[str, Field(min_length=1)] = "runs/run"
+    """The run folder. Unset, `runs/` and the recipe file's name."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    device: Literal["auto", "npu", "cuda", "cpu"] = "auto"
+    """`auto` is an NPU, else CUDA, else the CPU."""
+    model: ModelOptions
+    data: DataOptions = DataOptions()
+    train: TrainOptions = TrainOptions()
+    optimizer: OptimizerOptions = OptimizerOptions()
+    parallel: ParallelOptions = ParallelOptions()
+    dpo: DpoOptions = DpoOptions()
+    rollout: RolloutOptions = RolloutOptions()
+    algorithm: AlgorithmOptions = AlgorithmOptions()
+    reward: RewardOptions = Field(default="math", validate_default=True)
+    """A built-in name, `file.py:function`, or a map from domain to these."""
+    grading: GradingOptions = GradingOptions()
+    env: EnvOptions | None = None
+    tracking: TrackingOptions = TrackingOptions()
+    profile: ProfileOptions = ProfileOptions()
+
+    @property
+    def is_rl(self) -> bool:
+        return self.task in ("rlvr", "agentic")
+
+    @model_validator(mode="after")
+    def _blocks_agree(self) -> Self:
+        if self.task == "agentic" and not self.env:
+            raise ValueError("task: agentic needs env")
+        if self.task != "agentic" and not self.data.train:
+            raise ValueError(f"task: {self.task} needs data.train")
+        if self.task == "agentic" and self.train.epochs:
+            raise ValueError("task: agentic has no epochs; set train.steps")
+        if self.task == "dpo" and self.dpo.loss == "ipo" and self.dpo.label_smoothing:
+            raise ValueError("dpo.label_smoothing belongs to the sigmoid loss, not to ipo")
+        if self.is_rl and (self.rollout.engine == "endpoint") != (self.rollout.endpoint is not None):
+            raise ValueError("rollout.engine: endpoint and the block rollout.endpoint go together")
+        if self.is_rl and self.rollout.eval.samples > 1 and self.rollout.eval.temperature == 0:
+            raise ValueError("greedy samples are all the same: rollout.eval.samples needs rollout.eval.temperature")
+        return self

@@ -1,0 +1,16 @@
+from typing import Literal
+
+from jumar.recipe.section import Count, Section
+
+
+class TrackingOptions(Section):
+    to: list[Literal["tensorboard", "wandb", "swanlab"]] = ["tensorboard"]
+    """Where metrics go besides metrics.jsonl. Each service reads its key from its own variable or login."""
+    project: str = "jumar"
+    name: str | None = None
+    """Unset, the name of the run folder."""
+
+
+class ProfileOptions(Section):
+    steps: list[Count] = []
+    """Steps to record as Chrome traces in the run's `profile/` folder."""

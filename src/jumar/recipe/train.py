@@ -1,0 +1,60 @@
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from jumar.recipe.section import Count, Section, Share
+
+NonNegative = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Steps = Annotated[int, Field(ge=0)]
+
+
+class TrainOptions(Section):
+    steps: Count | None = None
+    """With `epochs` too, the run ends at whichever comes first."""
+    epochs: Count | None = None
+    """With neither, one epoch; 100 steps for `task: agentic`."""
+    batch_size: Count = 16
+    """Per step, for the whole job: rows, pairs or, in RL, groups."""
+    micro_tokens: Count | Literal["auto"] = "auto"
+    """Tokens per forward pass and device. A longer sample or pair runs whole."""
+    share_prefixes: bool = True
+    recompute: bool | Literal["auto"] = "auto"
+    """Activation checkpointing. `auto` uses it for the micro-batches that would not fit otherwise."""
+    save_every: Steps = 50
+    """Steps between checkpoints. With 0, only the last step is saved."""
+    save_minutes: Positive | None = None
+    """Also save when this long has passed since the last checkpoint."""
+    keep_checkpoints: Count = 3
+    eval_every: Steps = 50
+    """Steps between evaluations. With 0, only before the first step and after the last."""
+    deterministic: bool = False
+    """Asks the device's libraries for repeatable sums, at some cost in speed."""
+
+
+class OptimizerOptions(Section):
+    lr: NonNegative = 1e-6
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
+    no_decay: list[str] = []
+    """Patterns of the parameters that get no weight decay."""
+    group_lr: dict[str, NonNegative] = {}
+    """Learning rates by pattern; the first match counts."""
+    max_grad_norm: Positive | None = 1.0
+    """Null switches clipping off."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Steps = 0
+    final_lr_ratio: Share = 0.0
+    """Where `linear` and `cosine` arrive on the last step, as a share of the peak."""
+    max_skipped: Count = 3
+    """This many non-finite updates in a row stop the run."""
+
+
+class DpoOptions(Section):
+    beta: Positive = 0.1
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """The share of pairs taken to be labelled the wrong way round; for the sigmoid loss."""
+    reference: Literal["live", "cached"] = "live"
+    """`cached` scores every pair before the first step, and then holds no second model."""

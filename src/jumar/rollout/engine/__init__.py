@@ -1,0 +1,1 @@
+"""The built-in sampler. Keys and values are stored as [layers, 2, tokens, heads, head size]."""

@@ -1,0 +1,53 @@
+from dataclasses import dataclass, field
+
+from jumar.types import Message, Sample
+
+
+@dataclass
+class Turn:
+    reply: str
+    cut_off: bool = False  # by a token limit
+    sample: Sample | None = None  # None from a player that has no tokens
+    span: slice = field(default_factory=lambda: slice(0))  # the sampled tokens, within `sample`
+    chat: list[Message] = field(default_factory=list)  # what the model saw, where that is not the whole history
+    state: str = ""
+    reward: float = 0.0
+    valid: bool | None = None
+
+
+@dataclass
+class Episode:
+    """An RLVR answer is an episode of one turn."""
+
+    origin: str
+    tag: str | None = None  # its domain or environment
+    messages: list[Message] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    success: bool | None = None
+    out_of_context: bool = False
+    error: str | None = None  # set, the episode has no reward and is not trained on
+    left_out: bool = False  # by a mask or a filter
+
+    @property
+    def reward(self) -> float:
+        return sum(turn.reward for turn in self.turns)
+
+    @property
+    def solved(self) -> bool:
+        return self.reward >= 1 if self.success is None else self.success
+
+    @property
+    def cut_off(self) -> bool:
+        return self.out_of_context or any(turn.cut_off for turn in self.turns)
+
+    @property
+    def samples(self) -> list[Sample]:
+        """One for the whole history, or one a turn."""
+        return list(dict.fromkeys(turn.sample for turn in self.turns if turn.sample is not None))
+
+
+Group = list[Episode]  # played on one problem
+
+
+def graded(group: Group) -> Group:
+    return [episode for episode in group if episode.error is None]

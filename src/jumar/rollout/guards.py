@@ -1,0 +1,61 @@
+"""Warnings for a run that is spending its time without learning."""
+
+import logging
+from collections import Counter
+
+from jumar.errors import JumarError
+from jumar.rollout.episode import Group, graded
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 3  # steps in a row
+REMINDER = 50  # steps until the same warning is repeated
+MOSTLY = 0.5
+
+
+class Guards:
+    def __init__(self) -> None:
+        self._streaks: Counter[str] = Counter()
+
+    def check(self, step: int, groups: list[Group]) -> None:
+        episodes = [episode for group in groups for episode in graded(group)]
+        failed = [episode for group in groups for episode in group if episode.error]
+        self._due("failing", len(failed) > len(episodes))
+        if self._streaks["failing"] >= PATIENCE:
+            raise JumarError(
+                f"Most episodes have failed for {PATIENCE} steps, such as {failed[0].origin}: {failed[0].error}"
+            )
+        if not episodes:
+            return
+        trained = [sample for episode in episodes if not episode.left_out for sample in episode.samples]
+        cut_off = sum(episode.cut_off for episode in episodes) / len(episodes)
+        if self._due("silent", not any(sample.columns["advantage"].any() for sample in trained)):
+            cause = _why_silent(groups, cut_off)
+            log.warning("Step %d: all advantages have been zero for %d steps. %s", step, self._streaks["silent"], cause)
+        if self._due("cut off", cut_off > MOSTLY):
+            log.warning(
+                "Step %d: %.0f%% of episodes ran into a token limit, so their answers are graded unfinished. Raise "
+                "rollout.max_new_tokens or data.max_length, or check that the model writes its end-of-turn token.",
+                step,
+                100 * cut_off,
+            )
+
+    def _due(self, name: str, holds: bool) -> bool:
+        self._streaks[name] = self._streaks[name] + 1 if holds else 0
+        return self._streaks[name] % REMINDER == PATIENCE
+
+
+def _why_silent(groups: list[Group], cut_off: float) -> str:
+    members = [episodes for episodes in map(graded, groups) if episodes]
+    if any(len({episode.reward for episode in group}) > 1 for group in members):
+        return "Rewards differ, but algorithm.mask_cut_off or algorithm.difficulty leaves those episodes out."
+    if all(episode.solved for group in members for episode in group):
+        return "Every episode succeeds: the model has learnt this data, or the reward accepts anything."
+    if cut_off > MOSTLY:
+        return "Most replies are cut off before they can earn a reward: raise rollout.max_new_tokens."
+    if all(len({tuple(turn.reply for turn in episode.turns) for episode in group}) == 1 for group in members):
+        return "A group's replies are all the same: raise rollout.temperature, or loosen top_k and top_p."
+    return (
+        "Different replies get the same reward: the problems are too hard, or the reward does not recognise the "
+        "answers' format. Read some in rollouts/, and try them with `jumar score`."
+    )

@@ -1,0 +1,75 @@
+"""Who answers in an episode. A player lives for one episode."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from jumar.data.chat import ChatFormat
+from jumar.rollout.episode import Turn
+from jumar.seeds import derive_seed
+from jumar.types import Message, Request, Sample, Sampler, Session, Tokens
+
+
+@dataclass(frozen=True)
+class View:
+    """What a player is shown for one turn."""
+
+    chat: list[Message]
+    new: int  # how many of its last messages follow this player's previous reply; all, for a prompt of its own
+    tools: list[Message] | None = None
+    tokens: Tokens | None = None  # the chat, if it is already rendered
+
+
+class Player(Protocol):
+    async def act(self, view: View) -> Turn | None:
+        """None if there is no room left for a reply."""
+
+
+class ModelPlayer:
+    """Keeps sampled ids as they were sampled: text that the model wrote is never tokenised again."""
+
+    def __init__(self, sampler: Sampler, chat: ChatFormat, settings: Request, max_length: int, seed: int) -> None:
+        self._sampler, self._chat, self._settings, self._max_length = sampler, chat, settings, max_length
+        self._seed, self._turns = seed, 0
+        self._sample: Sample | None = None
+
+    async def act(self, view: View) -> Turn | None:
+        sample = self._sample if view.new < len(view.chat) else None
+        prompt = self._opening(view) if sample is None else self._continued(sample, view)
+        room = min(self._settings.max_new_tokens, self._max_length - len(prompt))
+        if room < 1:
+            return None
+        self._turns += 1
+        request = replace(self._settings, tokens=prompt, max_new_tokens=room, seed=derive_seed(self._seed, self._turns))
+        completion = await self._sampler.generate(request)
+
+        if sample is None:
+            self._sample = sample = Sample(prompt[:0], np.zeros(0, bool), {"sampler_logprob": np.zeros(0, np.float32)})
+        given = len(prompt) - len(sample)
+        sample.tokens = np.concatenate([prompt, completion.tokens])
+        sample.trained = np.concatenate([sample.trained, np.zeros(given, bool), np.ones(len(completion.tokens), bool)])
+        logprobs = [sample.columns["sampler_logprob"], np.zeros(given, np.float32), completion.logprobs]
+        sample.columns["sampler_logprob"] = np.concatenate(logprobs)
+
+        written = completion.tokens.tolist()
+        reply = self._chat.tokenizer.decode(written[:-1] if written[-1] in request.stop_tokens else written)
+        return Turn(reply, completion.finish == "length", sample, slice(len(prompt), len(sample)))
+
+    def _opening(self, view: View) -> Tokens:
+        return self._chat.prompt(view.chat, view.tools) if view.tokens is None else view.tokens
+
+    def _continued(self, sample: Sample, view: View) -> Tokens:
+        end = self._chat.end_of_turn
+        closing = np.array([] if end is None or sample.tokens[-1] == end else [end], np.int32)
+        seen = len(view.chat) - view.new
+        following = self._chat.continuation(view.chat[:seen], view.chat[seen:], view.tools)
+        return np.concatenate([sample.tokens, closing, following])
+
+
+class RandomPlayer:
+    def __init__(self, session: Session, seed: int) -> None:
+        self._session, self._random = session, np.random.default_rng(seed)
+
+    async def act(self, view: View) -> Turn:
+        return Turn(self._session.random_reply(self._random))

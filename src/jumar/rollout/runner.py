@@ -1,0 +1,75 @@
+"""Plays episodes, all at once and each at its own pace."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+from jumar.errors import EpisodeError, InputError
+from jumar.rollout.episode import Episode, Group
+from jumar.rollout.players import Player, View
+from jumar.rollout.problem import Problem
+from jumar.seeds import derive_seed
+from jumar.types import Session
+
+log = logging.getLogger(__name__)
+
+NewPlayer = Callable[[Session, int], Player]  # from the episode's session and seed
+
+
+async def play_groups(problems: list[Problem], size: int, new_player: NewPlayer, seed: int) -> list[Group]:
+    try:
+        async with asyncio.TaskGroup() as running:
+            tasks = [
+                [running.create_task(play(problem, new_player, derive_seed(seed, number, i))) for i in range(size)]
+                for number, problem in enumerate(problems)
+            ]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+    groups = [[task.result() for task in members] for members in tasks]
+    failures = Counter((episode.origin, episode.error) for group in groups for episode in group if episode.error)
+    for (origin, error), count in failures.most_common(3):
+        log.warning("%s: %s (%d of %d failed episodes; they are left out)", origin, error, count, failures.total())
+    return groups
+
+
+async def play(problem: Problem, new_player: NewPlayer, seed: int) -> Episode:
+    episode = Episode(problem.origin, problem.tag)
+    session = problem.open()
+    try:
+        await _take_turns(episode, problem, session, new_player(session, seed))
+    except EpisodeError as error:
+        episode.error = str(error)
+    finally:
+        with suppress(EpisodeError):  # the result stands
+            await session.close()
+    return episode
+
+
+async def _take_turns(episode: Episode, problem: Problem, session: Session, player: Player) -> None:
+    observation = await session.reset(problem.seed)
+    tools = observation.tools
+    episode.messages += observation.messages
+    while not observation.done:
+        if problem.windowed:
+            chat = session.windowed()
+            view = View(chat, len(chat), tools)
+        else:
+            view = View(episode.messages, len(observation.messages), tools, None if episode.turns else problem.tokens)
+        turn = await player.act(view)
+        if turn is None:
+            if not episode.turns:
+                raise InputError(f"{problem.origin}: the first prompt leaves no room in data.max_length. Raise it.")
+            episode.out_of_context = True
+            return
+        if turn.sample is not None:
+            turn.sample.origin = problem.origin
+        reply = {"role": "assistant", "content": turn.reply}
+        turn.state, turn.chat = observation.state, [*view.chat, reply] if problem.windowed else []
+        episode.turns.append(turn)
+        episode.messages.append(reply)
+        observation = await session.step(turn.reply)
+        turn.reward, turn.valid = observation.reward, observation.valid
+        episode.success = episode.success if observation.success is None else observation.success
+        episode.messages += observation.messages

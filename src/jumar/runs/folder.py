@@ -1,0 +1,115 @@
+"""The run folder. Only the first rank writes to it, checkpoints aside."""
+
+import json
+import logging
+import math
+import os
+import re
+import socket
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from jumar.errors import InputError
+
+FORMAT = 1
+MARKER = "run.json"
+_OWN_NAMES = ("recipe.yaml", "metrics.jsonl", "checkpoints", "rollouts", "evals", "model", "adapter", "log.txt")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics, self.checkpoints, self.model = path / "metrics.jsonl", path / "checkpoints", path / "model"
+
+    @contextmanager
+    def claimed(self, command: str) -> Iterator[None]:
+        """Holds the folder for this process. The system lets go of a dead one's lock."""
+        self._check_ours(command)
+        lock, holder = FileLock(self.path / ".lock", timeout=0), self.path / ".holder"
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            who = f" ({holder.read_text()})" if holder.exists() else ""
+            raise InputError(f"Another run is writing to {self.path}{who}. Stop it, or set another output.") from None
+        except OSError as error:
+            raise InputError(f"Can't write to the output folder {self.path}: {error.strerror}.") from None
+        handler = logging.FileHandler(self.path / "log.txt", encoding="utf-8", errors="replace", delay=True)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        try:
+            holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+            if not (self.path / MARKER).exists():
+                self.describe(command, {})
+            logging.getLogger("jumar").addHandler(handler)
+            yield
+        finally:
+            logging.getLogger("jumar").removeHandler(handler)
+            handler.close()
+            holder.unlink(missing_ok=True)
+            lock.release()
+
+    def describe(self, command: str, facts: dict[str, Any]) -> None:
+        self.write(MARKER, json.dumps({"format": FORMAT, "command": command, **facts}, indent=2))
+
+    def rewind(self, step: int) -> None:
+        """Forgets what was logged after `step`, which is about to be done again."""
+        kept = [line for line in self.read_lines(self.metrics.name) if line["step"] <= step]
+        self.write_lines(self.metrics.name, kept)
+        for file in [*self.path.glob("rollouts/step-*.jsonl"), *self.path.glob("evals/step-*")]:
+            if (number := re.fullmatch(r"step-(\d+)", file.stem)) and (int(number[1]) > step or step == 0):
+                file.unlink()
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(_json_line(metrics))
+            file.flush()
+            os.fsync(file.fileno())  # before this step's checkpoint can exist
+
+    def read_lines(self, name: str) -> list[dict[str, Any]]:
+        """Leaves out a last line that a killed run did not finish."""
+        path = self.path / name
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except ValueError as error:
+            raise InputError(f"{path} has a line that is not JSON ({error}). Mend or delete that line.") from None
+
+    def write_lines(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
+        self.write(name, map(_json_line, lines))
+
+    def write(self, name: str, text: str | Iterable[str]) -> None:
+        """All of it, or nothing."""
+        path = self.path / name
+        path.parent.mkdir(exist_ok=True)
+        partial = path.with_name(f".{path.name}.partial")
+        with partial.open("w", encoding="utf-8") as file:
+            file.writelines([text] if isinstance(text, str) else text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+    def _check_ours(self, command: str) -> None:
+        marker = self.path / MARKER
+        if not marker.exists():
+            if taken := [name for name in _OWN_NAMES if (self.path / name).exists()]:
+                raise InputError(f"{self.path} is not a run folder, yet holds {taken[0]}. Set another output.")
+            return
+        try:
+            facts = json.loads(marker.read_text(encoding="utf-8"))
+            newer, made_by = facts["format"] > FORMAT, facts["command"]
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{marker} was not written by Jumar, or is damaged. Set another output.") from None
+        if newer:
+            raise InputError(f"{self.path} was written by a newer Jumar. Upgrade, or set another output.")
+        if made_by == "train" != command:
+            raise InputError(f"{self.path} holds a training run, which `jumar {command}` would overwrite. Set output.")
+
+
+def _json_line(fields: dict[str, Any]) -> str:
+    """JSON has no NaN or infinity; they are written as null."""
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
+    return json.dumps(finite) + "\n"

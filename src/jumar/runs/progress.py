@@ -1,0 +1,65 @@
+"""A line for each step, under a live bar when the output is a terminal."""
+
+import sys
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+from jumar.types import Metrics
+
+_SHOWN = ("reward", "success", "accuracy", "valid_actions", "loss", "margin", "kl", "grad_norm", "lr", "logprob_gap")
+
+
+class Display:
+    def __init__(self, done: int, total: int | None) -> None:
+        self._total = total
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+        live = sys.stdout.isatty()
+        self._bar = Progress(*columns, console=Console(), transient=True, disable=not live, speed_estimate_period=3600)
+        self._task = self._bar.add_task("", total=total, completed=done)
+        self._bar.start()
+
+    def step(self, number: int, metrics: Metrics) -> None:
+        parts = [f"step {number}" + (f"/{self._total}" if self._total else "")]
+        parts += _figures({name: value for name, value in metrics.items() if "/" not in name})
+        if metrics.get("computed_tokens"):
+            parts.append(f"tokens {metrics['tokens']:,} ({metrics['computed_tokens']:,} computed)")
+        self.say("  ".join([*parts, f"{metrics['seconds']:.1f}s"]))
+        self._bar.update(self._task, completed=number)
+
+    def evaluation(self, number: int, metrics: Metrics) -> None:
+        passes = [f"{name} {value:.3g}" for name, value in metrics.items() if name.startswith("pass@")]
+        self.say("  ".join([f"eval at step {number}", *_figures(metrics), *passes]))
+
+    def before_and_after(self, metrics: tuple[Metrics, Metrics], samples: tuple[list[Any], list[Any]]) -> None:
+        before, after = metrics
+        name = next(name for name in ("success", "accuracy", "loss", "errors") if name in after)
+        self.say(f"\nHeld-out {name}: {before.get(name, float('nan')):.3g} before, {after[name]:.3g} after")
+        pairs = [
+            (old, new)
+            for old, new in zip(*samples, strict=False)
+            if old["messages"][:-1] == new["messages"][:-1] and new["messages"][-1]["role"] == "assistant"
+        ]
+        for old, new in pairs[:4]:
+            self.say(f"\n  {_excerpt(new['messages'][-2]['content'])}")
+            for label, line in (("before", old), ("after", new)):
+                self.say(f"    {label:6} (reward {line['reward']}): {_excerpt(line['messages'][-1]['content'])}")
+
+    def say(self, text: str) -> None:
+        print(text, flush=True)
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+
+def _figures(metrics: Metrics) -> list[str]:
+    return [f"{name} {metrics[name]:.4g}" for name in _SHOWN if name in metrics]
+
+
+def _excerpt(content: Any) -> str:
+    """One line with no control characters, so that a model's text can't steer the terminal."""
+    text = str(content)
+    text = text if len(text) <= 160 else f"{text[:60]} ... {text[-95:]}"
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,0 +1,52 @@
+"""Which changes to a recipe leave it the same run."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from jumar.errors import InputError
+from jumar.recipe.load import public_fields, validate
+from jumar.recipe.recipe import Recipe
+
+# Speed, memory, length and reporting. Files may move, since their contents are compared instead.
+FREE_KEYS = (
+    "output", "device", "parallel", "kernels", "tracking", "profile", "grading",
+    "model.path", "model.hub", "model.export_dtype", "model.trust_remote_code",
+    "data.train.*.path", "data.eval", "data.max_overlong", "data.max_unreadable",
+    "train.steps", "train.epochs", "train.micro_tokens", "train.share_prefixes", "train.recompute",
+    "train.offload_activations", "train.save_every", "train.save_minutes", "train.keep_checkpoints",
+    "train.eval_every", "train.deterministic", "optimizer.max_skipped", "dpo.reference",
+    "rollout.engine", "rollout.dump", "rollout.eval", "reward*.url", "env*.timeout",
+)  # fmt: skip
+
+
+def check_same_run(saved: dict[str, Any], recipe: Recipe) -> None:
+    # Through today's types, so that a key added since then has its default.
+    before, now = (dict(_leaves(_comparable(each))) for each in (validate(saved), recipe))
+    changes = [
+        f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key)
+        and not any(fnmatchcase(key, free) or fnmatchcase(key, f"{free}.*") for free in FREE_KEYS)
+    ]
+    if changes:
+        raise InputError(
+            f"{recipe.output} holds a run with another recipe: {'; '.join(changes[:6])}. "
+            "Undo that to resume it, or set another output to start anew."
+        )
+
+
+def _comparable(recipe: Recipe) -> dict[str, Any]:
+    fields = public_fields(recipe)
+    fields["data"]["train"] = [entry.model_dump() for entry in recipe.data.entries("train")]
+    return fields
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        yield key, value
+        return
+    for name, item in value.items():
+        yield from _leaves(item, f"{key}.{name}" if key else name)

@@ -1,0 +1,84 @@
+"""The packed, shared, chunked path gives the stock model's gradients."""
+
+import numpy as np
+import pytest
+import torch
+
+from jumar.models.assets import FAMILIES
+from jumar.objectives.cross_entropy import CrossEntropy
+from tests.support import oracle
+from tests.support.rig import accumulated, branching_samples, learner_for, sample_of
+
+SAMPLES = branching_samples()
+UNITS = [(sample,) for sample in SAMPLES]
+
+
+def expected(folder, dtype=torch.float32):
+    model = oracle.stock_model(folder, dtype)
+    loss = oracle.cross_entropy(model, SAMPLES)
+    return loss.item(), oracle.gradients(model, loss)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_gradient_is_the_stock_models_however_samples_are_packed(tiny, family):
+    loss, gradients = expected(tiny(family))
+    norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item()
+    for share in (True, False):
+        for micro_tokens in (1, 30, 75, 130, 4096):
+            learner = learner_for(tiny(family), train={"micro_tokens": micro_tokens, "share_prefixes": share})
+            metrics, actual = accumulated(learner, UNITS, CrossEntropy())
+            oracle.assert_same_gradients(actual, gradients)
+            assert metrics["loss"] == pytest.approx(loss, rel=1e-6)
+            assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-5)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_recomputing_runs_each_block_twice_and_changes_nothing(tiny, family):
+    learner = learner_for(tiny(family), train={"recompute": True})
+    calls = []
+    learner.trainees["policy"].backend.model.blocks[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+    oracle.assert_same_gradients(accumulated(learner, UNITS, CrossEntropy())[1], expected(tiny(family))[1])
+    assert len(calls) == 2
+
+
+def test_bfloat16_is_as_close_to_float32_as_the_stock_model_in_bfloat16(tiny):
+    exact, rough = expected(tiny())[1], expected(tiny(), torch.bfloat16)[1]
+    learner = learner_for(tiny(), model={"dtype": "bfloat16"}, train={"micro_tokens": 75})
+    actual = accumulated(learner, UNITS, CrossEntropy())[1]
+    stock_error = max((rough[name] - gradient).norm() / gradient.norm() for name, gradient in exact.items())
+    oracle.assert_same_gradients(actual, exact, tolerance=1.5 * stock_error)
+    assert {gradient.dtype for gradient in actual.values()} == {torch.float32}
+
+
+def test_master_weights_keep_updates_too_small_for_bfloat16(tiny):
+    trainee = learner_for(tiny(), model={"dtype": "bfloat16"}, optimizer={"lr": 1e-4}).trainees["policy"]
+    name = "model.norm.weight"  # near 1, where bfloat16 moves in steps of 4e-3 or more
+    weight, master = trainee.backend.model.stock_parameters()[name], trainee.backend.masters[name]
+    first, first_master = weight.detach().clone(), master.detach().clone()
+    for _ in range(12):
+        trainee.accumulate(UNITS[-1:], CrossEntropy())
+        trainee.apply(1.0, None)
+    assert (master - first_master).abs().median() > 1e-3
+    assert torch.equal(weight, master.bfloat16())
+    assert not torch.equal(weight, first)
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_packed_samples_do_not_see_one_another(tiny, share):
+    trainee = learner_for(tiny(), train={"share_prefixes": share}).trainees["policy"]
+    kept = sample_of([9, 8, 7], [200, 201, 202, 203])
+    alone = oracle.logprobs(oracle.stock_model(tiny()), kept.tokens, kept.trained).detach().numpy()
+    for neighbour in (sample_of([9, 8], [5, 6, 7, 8]), sample_of([9, 8, 7], [90, 91]), sample_of([1], [2, 3])):
+        column = trainee.score([(neighbour,), (kept,)])[1]
+        np.testing.assert_allclose(column[kept.trained], alone, atol=1e-5)
+
+
+def test_each_distinct_prefix_is_computed_once(tiny):
+    distinct = {tuple(sample.tokens[: end + 1]) for sample in SAMPLES for end in range(len(sample))}
+    for share, computed in ((True, len(distinct)), (False, sum(map(len, SAMPLES)))):
+        trainee = learner_for(tiny(), train={"share_prefixes": share}).trainees["policy"]
+        seen = []
+        trainee.backend.model.blocks[0].register_forward_pre_hook(
+            lambda _, args, seen=seen: seen.append(args[0].shape[1])
+        )
+        assert trainee.accumulate(UNITS, CrossEntropy()).computed_tokens == sum(seen) == computed
