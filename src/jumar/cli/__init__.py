@@ -8,6 +8,7 @@ from jumar.cli.docker import docker
 from jumar.cli.doctor import doctor
 from jumar.cli.export import export
 from jumar.cli.failures import report, show_log
+from jumar.cli.rollout import rollout
 from jumar.cli.score import score
 from jumar.cli.train import train
 
@@ -17,8 +18,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(score)
 app.command()(train)
+app.command()(rollout)
+app.command()(score)
 app.command()(export)
 app.command()(doctor)
 app.add_typer(docker, name="docker")

@@ -1,43 +1,41 @@
 """Everything needed to play a recipe's episodes: its problems, their rewards, and an event loop."""
 
 import asyncio
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from jumar.data.chat import ChatFormat
-from jumar.data.encoders import encoder_for
+from jumar.data.encoders import Encode, encoder_for
 from jumar.data.feed import Feed
+from jumar.data.files import Split
+from jumar.data.stream import Stream
 from jumar.errors import InputError, Interrupted
+from jumar.jobs.frozen import local_judge
+from jumar.recipe.env import EnvOptions
 from jumar.recipe.recipe import Recipe
 from jumar.rewards.grader import Grader
 from jumar.rollout.episode import Group
+from jumar.rollout.levels import Levels
 from jumar.rollout.problem import Problem, Problems
 from jumar.rollout.questions import Questions
 from jumar.rollout.runner import NewPlayer, play_groups
 from jumar.runs.signals import StopRequest
 from jumar.types import Alone, Request
 
+AGENTIC_STEPS = 100
+
 
 class Arena:
-    """It lives on the first rank only."""
+    """It lives on the first rank only. `chat` may be None where nothing is read from data."""
 
-    def __init__(self, recipe: Recipe, chat: ChatFormat, stop: StopRequest, cleanup: ExitStack) -> None:
-        self._stop = stop
+    def __init__(self, recipe: Recipe, chat: ChatFormat | None, stop: StopRequest, cleanup: ExitStack) -> None:
+        self._recipe, self._chat, self._stop, self._cleanup = recipe, chat, stop, cleanup
         self._loop = cleanup.enter_context(asyncio.Runner())
-        self.problems: Problems
-        self.steps: int | None
-        reserved = max(recipe.rollout.max_new_tokens, recipe.rollout.eval.max_new_tokens or 0)
-        if reserved >= recipe.data.max_length:
-            raise InputError(
-                f"rollout.max_new_tokens ({reserved}) leaves no room for a prompt in data.max_length "
-                f"({recipe.data.max_length}). Raise data.max_length."
-            )
-        grader = Grader(recipe.reward, recipe.grading)
-        cleanup.callback(grader.close)
-        feed = Feed(recipe, encoder_for("rlvr", chat, recipe.data, reserved), Alone())
-        cleanup.callback(feed.close)
-        self.problems, self.steps = Questions(feed, grader), feed.steps
+        self._judge = partial(local_judge, recipe, cleanup)
+        self.problems, self.steps = self._levels() if recipe.task == "agentic" else self._questions()
 
     def play(self, problems: list[Problem], size: int, new_player: NewPlayer, seed: int) -> list[Group]:
         """Gives up at once when the run is asked to stop: sampling can outlast a scheduler's grace period."""
@@ -53,6 +51,44 @@ class Arena:
             return playing.result()
 
         return self._loop.run(watched())
+
+    def _questions(self) -> tuple[Problems, int | None]:
+        recipe = self._recipe
+        reserved = max(recipe.rollout.max_new_tokens, recipe.rollout.eval.max_new_tokens or 0)
+        if reserved >= recipe.data.max_length:
+            raise InputError(
+                f"rollout.max_new_tokens ({reserved}) leaves no room for a prompt in data.max_length "
+                f"({recipe.data.max_length}). Raise data.max_length."
+            )
+        grader = self._cleanup.enter_context(closing(Grader(recipe.reward, recipe.grading, self._judge)))
+        feed = self._cleanup.enter_context(closing(Feed(recipe, self._encoder(reserved), Alone())))
+        return Questions(feed, grader), feed.steps
+
+    def _levels(self) -> tuple[Problems, int | None]:
+        from jumar.envs.session import Environments  # Gymnasium is slow to import
+
+        recipe = self._recipe
+        assert recipe.env
+        rows, held_out_rows = partial(self._rows, "train"), partial(self._rows, "eval")
+        environments = Environments(recipe.env, recipe.grading, rows, held_out_rows, recipe.reward, self._judge)
+        self._cleanup.callback(environments.close)
+        entries = recipe.env if isinstance(recipe.env, list) else [recipe.env]
+        held_out = [(entry, self._held_out_count(entry)) for entry in entries]
+        return Levels(environments, held_out, recipe.seed), recipe.train.steps or AGENTIC_STEPS
+
+    def _held_out_count(self, entry: EnvOptions) -> int:
+        levels = self._recipe.rollout.eval.levels
+        return min(levels, len(self._rows("eval"))) if entry.name == "tools" else levels
+
+    def _rows(self, split: Split) -> list[dict[str, Any]]:
+        if not self._recipe.data.entries(split):
+            return []
+        with closing(Stream(split, self._recipe.data, self._encoder(1), self._recipe.seed)) as stream:
+            return [prompt.row for prompt in stream.all()]
+
+    def _encoder(self, reserved: int) -> Encode:
+        assert self._chat
+        return encoder_for("rlvr", self._chat, self._recipe.data, reserved)
 
 
 def sampling_settings(recipe: Recipe, stop_tokens: frozenset[int], held_out: bool) -> Request:

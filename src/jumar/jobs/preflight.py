@@ -10,8 +10,12 @@ from jumar.runs.trackers import check_installed
 def check_inputs(recipe: Recipe) -> None:
     check_sources(recipe.data)
     check_installed(recipe)
-    if recipe.rollout.engine not in ("endpoint", "random"):
+    if needs_tokenizer(recipe):
         locate(recipe.model, weights=False)
+
+
+def needs_tokenizer(recipe: Recipe) -> bool:
+    return bool(recipe.data.train) or recipe.rollout.engine not in ("endpoint", "random")
 
 
 def check_trainable(recipe: Recipe) -> None:

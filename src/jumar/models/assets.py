@@ -89,6 +89,15 @@ def context_limit(config: Any) -> int | None:
     return getattr(config, "sliding_window", None) if kinds is None or "sliding_attention" in kinds else None
 
 
+def check_context(config: Any, path: str, max_length: int) -> None:
+    """A model with a sliding window is a plain one for samples that fit in the window."""
+    if (window := context_limit(config)) and window < max_length:
+        raise InputError(
+            f"{path} attends within a sliding window of {window} tokens, which Jumar does not apply. "
+            "Keep data.max_length within it, or set model.config.sliding_window=null."
+        )
+
+
 def _overridden(family: str, fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     if not overrides:
         return fields

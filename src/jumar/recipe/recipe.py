@@ -6,7 +6,8 @@ from pydantic import Field, model_validator
 
 from jumar.recipe.algorithm import AlgorithmOptions
 from jumar.recipe.data import DataOptions
-from jumar.recipe.env import EnvOptions
+from jumar.recipe.env import EnvMixture
+from jumar.recipe.kernels import KernelOptions
 from jumar.recipe.model import ModelOptions
 from jumar.recipe.parallel import ParallelOptions
 from jumar.recipe.reward import GradingOptions, RewardOptions
@@ -28,13 +29,14 @@ class Recipe(Section):
     train: TrainOptions = TrainOptions()
     optimizer: OptimizerOptions = OptimizerOptions()
     parallel: ParallelOptions = ParallelOptions()
+    kernels: KernelOptions = KernelOptions()
     dpo: DpoOptions = DpoOptions()
     rollout: RolloutOptions = RolloutOptions()
     algorithm: AlgorithmOptions = AlgorithmOptions()
     reward: RewardOptions = Field(default="math", validate_default=True)
     """A built-in name, `file.py:function`, or a map from domain to these."""
     grading: GradingOptions = GradingOptions()
-    env: EnvOptions | None = None
+    env: EnvMixture | None = None
     tracking: TrackingOptions = TrackingOptions()
     profile: ProfileOptions = ProfileOptions()
 

@@ -17,16 +17,19 @@ class EvalSampling(Section):
     top_p: TopP = 1.0
     max_new_tokens: Count | None = None
     """Unset, as in training."""
-    levels: Count = 64
-    """For `task: agentic`: how many fixed levels are held out."""
+    levels: Annotated[int, Field(ge=0)] = 64
+    """For `task: agentic`: the fixed, held-out levels of each environment."""
 
 
 class EndpointOptions(Section):
-    url: str
+    url: Annotated[str, Field(pattern=r"^https?://")]
     """The base of an OpenAI-style API, such as http://localhost:8000/v1."""
     model: str
     api_key: Annotated[SecretStr, Field(strict=False)] | None = None
     """Unset, OPENAI_API_KEY."""
+    concurrency: Count = 32
+    timeout: Annotated[float, Field(gt=0)] = 600.0
+    """Seconds for one reply."""
 
 
 class RolloutOptions(Section):

@@ -14,7 +14,8 @@ MOSTLY = 0.5
 
 
 class Guards:
-    def __init__(self) -> None:
+    def __init__(self, training: bool = True) -> None:
+        self._training = training
         self._streaks: Counter[str] = Counter()
 
     def check(self, step: int, groups: list[Group]) -> None:
@@ -29,7 +30,7 @@ class Guards:
             return
         trained = [sample for episode in episodes if not episode.left_out for sample in episode.samples]
         cut_off = sum(episode.cut_off for episode in episodes) / len(episodes)
-        if self._due("silent", not any(sample.columns["advantage"].any() for sample in trained)):
+        if self._training and self._due("silent", not any(sample.columns["advantage"].any() for sample in trained)):
             cause = _why_silent(groups, cut_off)
             log.warning("Step %d: all advantages have been zero for %d steps. %s", step, self._streaks["silent"], cause)
         if self._due("cut off", cut_off > MOSTLY):

@@ -17,9 +17,17 @@ Play = Callable[[list[Problem], int], list[Group]]  # from problems and a seed
 
 
 class RolloutSource:
-    def __init__(self, problems: Problems, play: Play, options: AlgorithmOptions, batch_size: int, seed: int) -> None:
+    def __init__(
+        self,
+        problems: Problems,
+        play: Play,
+        options: AlgorithmOptions,
+        batch_size: int,
+        seed: int,
+        training: bool = True,
+    ) -> None:
         self._problems, self._play, self._options, self._size, self._seed = problems, play, options, batch_size, seed
-        self._guards = Guards()
+        self._guards = Guards(training)
         self.groups: list[Group] = []  # all that were played for the last batch
 
     @property
