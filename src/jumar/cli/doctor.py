@@ -2,7 +2,9 @@
 
 import io
 import json
+import os
 import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from jumar.devices import ascend_env
 from jumar.diagnose.doctor import examine
 from jumar.diagnose.explain import explain
 from jumar.diagnose.host import Finding, Host
@@ -22,6 +25,7 @@ _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    kernels: Annotated[bool, typer.Option("--kernels", help="Also compare and time the fused kernels.")] = False,
     log: Annotated[
         Path | None, typer.Option("--explain", metavar="LOG", help="Find the first real error in a log; - is stdin.")
     ] = None,
@@ -31,12 +35,25 @@ def doctor(
         _explain(log, as_json)
         return
     findings = examine(Host())
+    if kernels:
+        findings += _kernel_findings(findings)
     healthy = all(finding.status != "fail" for finding in findings)
     if as_json:
         print(json.dumps({"ok": healthy, "findings": [asdict(finding) for finding in findings]}))
     else:
         _show(findings)
     raise typer.Exit(0 if healthy else 1)
+
+
+def _kernel_findings(so_far: list[Finding]) -> list[Finding]:
+    if any(finding.status == "fail" and finding.check in ("torch", "visible devices") for finding in so_far):
+        return [Finding("kernels", "fail", "They were not tried.", "Mend the faults above.")]
+    if ascend_env.present():
+        ascend_env.prepare("trainer", os.environ, deterministic=False)
+    with redirect_stdout(sys.stderr):
+        from jumar.diagnose.kernel_checks import check_kernels
+
+        return list(check_kernels())
 
 
 def _show(findings: list[Finding]) -> None:

@@ -1,9 +1,16 @@
 import importlib
 import importlib.util
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
 from jumar.devices.device import Device
+
+log = logging.getLogger(__name__)
 
 
 class Ascend(Device):
@@ -19,3 +26,22 @@ class Ascend(Device):
 
     def memory(self) -> int:
         return int(0.9 * torch.get_device_module("npu").get_device_properties(self.torch).total_memory)
+
+    def activate(self) -> None:
+        super().activate()
+        # Plain memory layouts: collectives and checkpoints read a tensor's bytes as they lie.
+        torch.get_device_module("npu").config.allow_internal_format = False
+
+    @contextmanager
+    def profiler(self, trace: Path) -> Iterator[None]:
+        """Also leaves a folder beside the trace, with the tables that MindStudio Insight and msprof-analyze read."""
+        profiler, folder = importlib.import_module("torch_npu").profiler, trace.with_suffix("")
+        detail = profiler._ExperimentalConfig(profiler_level=profiler.ProfilerLevel.Level1)  # adds the collectives
+        with profiler.profile(
+            on_trace_ready=profiler.tensorboard_trace_handler(str(folder)), experimental_config=detail
+        ):
+            yield
+        if written := list(folder.glob("*/ASCEND_PROFILER_OUTPUT/trace_view.json")):
+            shutil.copyfile(max(written, key=lambda path: path.stat().st_mtime), trace)
+        else:  # It prints its errors, and raises none.
+            log.warning("torch_npu's profiler wrote no trace in %s. Its own messages are above.", folder)

@@ -30,6 +30,10 @@ class Device(ABC):
         """Makes this the calling thread's device."""
         torch.get_device_module(self.kind).set_device(self.torch)
 
+    def synchronize(self) -> None:
+        """Waits for everything that was queued."""
+        torch.get_device_module(self.kind).synchronize(self.torch)
+
     def be_deterministic(self) -> None:
         torch.use_deterministic_algorithms(True, warn_only=True)
 

@@ -18,6 +18,7 @@ from jumar.jobs.supervised import Supervised
 from jumar.jobs.task import Context, Task
 from jumar.learner.checkpoint import Checkpoint
 from jumar.models.assets import Assets
+from jumar.models.fused import choose_kernels
 from jumar.models.hub import locate
 from jumar.parallel.mesh import Mesh
 from jumar.recipe.recipe import Recipe
@@ -35,11 +36,12 @@ def train(recipe: Recipe, mesh: Mesh, environment: dict[str, str] | None = None)
         assets = Assets.load(locate(recipe.model), recipe.model)
         chat = ChatFormat(assets.tokenizer, recipe.data.template_options)
         assets.stop_also_at(chat.stop_tokens)
+        kernels = choose_kernels(assets.config, mesh.device, mesh.device.dtype(recipe.model.dtype), recipe.kernels)
         job = _Job(Context(recipe, mesh, assets, chat, folder, StopRequest(), cleanup))
         if job.reporter:
             versions = {name: version(name) for name in ("jumar", "torch", "transformers")}
             machine = {"device": mesh.device.kind, "ranks": mesh.peers.size, "environment": environment or {}}
-            folder.describe("train", {"versions": versions, **machine})
+            folder.describe("train", {"versions": versions, **machine, "kernels": kernels})
         job.run()
 
 

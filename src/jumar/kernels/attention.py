@@ -1,16 +1,17 @@
 """Causal attention over the chains of a prefix tree. Tensors are [tokens, heads, head size]."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from jumar.kernels.chains import ChainGroup
-from jumar.kernels.operator import Operator
-
-Gradients = tuple[Tensor, Tensor, Tensor]
+from jumar.kernels.chains import ChainGroup, group_chains
+from jumar.kernels.examples import Examples
+from jumar.kernels.flash import CudaFlash, Gradients, NpuFlash
+from jumar.kernels.operator import Fused, Operator
 
 
 class VarlenAttention(Protocol):
@@ -24,8 +25,8 @@ class VarlenAttention(Protocol):
     ) -> Gradients: ...
 
 
-def chain_attention(q: Tensor, k: Tensor, v: Tensor, groups: list[ChainGroup], scale: float) -> Tensor:
-    return _ChainAttention.apply(q, k, v, groups, scale, ATTENTION.kernel_for(q))
+def _over_chains(kernel: VarlenAttention) -> Callable[[Tensor, Tensor, Tensor, list[ChainGroup], float], Tensor]:
+    return lambda q, k, v, groups, scale: _ChainAttention.apply(q, k, v, groups, scale, kernel)
 
 
 class _ChainAttention(torch.autograd.Function):
@@ -145,4 +146,22 @@ class _CpuFlash:
         return [(slice(branch, keys.stop), True), *ancestors]
 
 
-ATTENTION: Operator[VarlenAttention] = Operator("attention", _Reference(), cpu=_CpuFlash())
+def _example(draw: Examples) -> tuple[Any, ...]:
+    """A short trunk, a branch of it, a lone token, and the end of a long sample."""
+    sizes = draw.sizes
+    paths = [np.arange(11), np.r_[0:6, 11:18], np.r_[0:2, 18], np.arange(19, sizes.keys)]
+    groups = group_chains([11, 7, 1, sizes.tokens - 19], paths, draw.device)
+    q = draw.variable(sizes.tokens, sizes.heads, sizes.head_size)
+    k, v = (draw.variable(sizes.keys, sizes.key_heads, sizes.head_size) for _ in range(2))
+    # A sharper softmax than usual, or the long sample's output would be too small to count; and no kernel's default.
+    return q, k, v, groups, 2 * sizes.head_size**-0.5
+
+
+chain_attention = Operator(
+    "attention",
+    _over_chains(_Reference()),
+    _example,
+    cpu=Fused(_over_chains(_CpuFlash())),
+    cuda=Fused(_over_chains(CudaFlash()), CudaFlash.accepts),
+    npu=Fused(_over_chains(NpuFlash()), NpuFlash.accepts),
+)

@@ -1,20 +1,70 @@
 """One matrix product for each expert, on its own run of rows."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from jumar.kernels.operator import Operator
+from jumar.kernels.examples import Examples
+from jumar.kernels.operator import NPU_FLOATS, Fused, Operator, alike, is_ampere_or_newer
 
-
-def grouped_matmul(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    """`x` [rows, in] is sorted by expert, `weight` is [experts, out, in], and `counts` has each expert's rows."""
-    return GROUPED_MATMUL.kernel_for(x)(x, weight, counts)
+_BY_ROWS, _BY_SUMMED_AXIS = 0, 2  # the NPU operator's group_type
 
 
 def _reference(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """`x` [rows, in] is sorted by expert, `weight` is [experts, out, in], and `counts` has each expert's rows."""
     return torch.cat([rows @ w.T for rows, w in zip(x.split(counts.tolist()), weight.unbind(), strict=True)])
 
 
-GROUPED_MATMUL: Operator[Callable[..., Tensor]] = Operator("grouped_matmul", _reference)
+def _npu(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    if len(weight) == 1:  # The operator refuses a list of one group.
+        return x @ weight[0].T
+    return _NpuGroupedMatmul.apply(x.contiguous(), weight.contiguous(), counts.long())
+
+
+class _NpuGroupedMatmul(torch.autograd.Function):
+    """The operator has no gradient of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight, counts)
+        return _npu_product(x, weight.mT, counts, _BY_ROWS)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, counts = ctx.saved_tensors
+        grad = grad.contiguous()
+        x_grad = _npu_product(grad, weight, counts, _BY_ROWS) if ctx.needs_input_grad[0] else None
+        weight_grad = _npu_product(grad.T, x, counts, _BY_SUMMED_AXIS) if ctx.needs_input_grad[1] else None
+        return x_grad, weight_grad, None
+
+
+def _npu_product(left: Tensor, right: Tensor, counts: Tensor, axis: int) -> Tensor:
+    # split_item 2 and 3 both ask for one output tensor; group_list_type 1 says that the list holds counts.
+    return torch.ops.npu.npu_grouped_matmul(
+        [left], [right], group_list=counts, group_list_type=1, group_type=axis, split_item=2 if axis == _BY_ROWS else 3
+    )[0]
+
+
+def _npu_accepts(x: Tensor, weight: Tensor, counts: Tensor) -> bool:
+    return alike(NPU_FLOATS, x, weight) and len(weight) <= 1024 and max(weight.shape[1:]) < 65_536
+
+
+def _cuda(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    return torch.nn.functional.grouped_mm(x.contiguous(), weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+
+
+def _cuda_accepts(x: Tensor, weight: Tensor, counts: Tensor) -> bool:
+    aligned = all(size % 8 == 0 for size in weight.shape[1:]) and weight.data_ptr() % 16 == 0
+    return alike((torch.bfloat16,), x, weight) and aligned and len(weight) < 1024 and is_ampere_or_newer(x)
+
+
+def _example(draw: Examples) -> tuple[Any, ...]:
+    sizes, choices = draw.sizes, draw.routing().flatten()
+    counts = choices.bincount(minlength=sizes.experts).to(draw.device)
+    return draw.variable(len(choices), sizes.hidden), draw.variable(sizes.experts, sizes.inner, sizes.hidden), counts
+
+
+grouped_matmul = Operator(
+    "grouped_matmul", _reference, _example, npu=Fused(_npu, _npu_accepts), cuda=Fused(_cuda, _cuda_accepts)
+)

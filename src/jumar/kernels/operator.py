@@ -1,17 +1,57 @@
-from typing import Generic, TypeVar
+"""A computation with a reference kernel that runs anywhere, and fused ones by device kind."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
-K = TypeVar("K")
+from jumar.kernels.examples import Examples
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+NPU_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
-class Operator(Generic[K]):
-    """A computation with a reference kernel that runs anywhere, and fused ones by device kind."""
+@dataclass(frozen=True)
+class Fused:
+    kernel: Callable[..., Any]
+    # The kernel's limits, judged from shapes and types alone: reading a value would make the host wait.
+    accepts: Callable[..., bool] = lambda *arguments: True
 
-    def __init__(self, name: str, reference: K, **fused: K) -> None:
+
+class Operator(Generic[P, R]):
+    """Called like its reference. The first argument is a tensor, whose device chooses the kernel."""
+
+    def __init__(
+        self, name: str, reference: Callable[P, R], example: Callable[[Examples], tuple[Any, ...]], **fused: Fused
+    ) -> None:
         self.name = name
         self.reference = reference
+        self.example = example
         self.fused = fused
+        self.switched_off: set[str] = set()  # device kinds, by the recipe or by the start-up comparison
 
-    def kernel_for(self, tensor: torch.Tensor) -> K:
-        return self.fused.get(tensor.device.type, self.reference)
+    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
+        return (self.fused_for(*arguments, **keywords) or self.reference)(*arguments, **keywords)
+
+    def is_on(self, kind: str) -> bool:
+        return kind in self.fused and kind not in self.switched_off
+
+    def fused_for(self, *arguments: Any, **keywords: Any) -> Callable[..., Any] | None:
+        first: Tensor = arguments[0]
+        kind = first.device.type
+        if self.is_on(kind) and first.numel() and self.fused[kind].accepts(*arguments, **keywords):
+            return self.fused[kind].kernel
+        return None
+
+
+def alike(dtypes: tuple[torch.dtype, ...], first: Tensor, *others: Tensor) -> bool:
+    """Whether the tensors all have the same one of these types."""
+    return first.dtype in dtypes and all(other.dtype == first.dtype for other in others)
+
+
+def is_ampere_or_newer(x: Tensor) -> bool:
+    return torch.cuda.get_device_capability(x.device) >= (8, 0)

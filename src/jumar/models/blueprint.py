@@ -13,6 +13,7 @@ from jumar.errors import InputError
 from jumar.models.decoder import ATTENTION_NAME, Critic, Decoder
 from jumar.models.expert_layouts import Parts, stored_parts
 from jumar.models.experts import use_grouped_experts
+from jumar.models.fused import use_fused_operators
 from jumar.models.lora import add_adapters, initial_adapter, is_adapter
 from jumar.models.patterns import select
 from jumar.models.weight_files import Index, WeightFiles
@@ -45,6 +46,7 @@ class Blueprint:
                 lm.lm_head = nn.Linear(config.hidden_size, 1, bias=False)
         lm.model.rotary_emb = type(lm.model.rotary_emb)(config)
         use_grouped_experts(lm)
+        use_fused_operators(lm)
         if self.role == "reference":
             return Decoder(lm.requires_grad_(False))
         if self.options.lora:

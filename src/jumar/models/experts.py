@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from jumar.kernels.grouped_matmul import grouped_matmul
 from jumar.kernels.moe_permute import permute, unpermute
+from jumar.models.fused import gated
 
 
 def expert_modules(model: nn.Module) -> dict[str, Any]:
@@ -23,5 +24,5 @@ def _forward(module: Any, hidden: Tensor, choices: Tensor, weights: Tensor) -> T
     rows, places = permute(hidden, choices)
     flat = choices.flatten()
     counts = flat.new_zeros(module.num_experts).index_add_(0, flat, torch.ones_like(flat))
-    gate, up = grouped_matmul(rows, module.gate_up_proj, counts).chunk(2, dim=-1)
-    return unpermute(grouped_matmul(module.act_fn(gate) * up, module.down_proj, counts), places, weights)
+    inner = gated(module.act_fn, grouped_matmul(rows, module.gate_up_proj, counts))
+    return unpermute(grouped_matmul(inner, module.down_proj, counts), places, weights)

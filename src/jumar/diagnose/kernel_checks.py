@@ -1,0 +1,30 @@
+"""`jumar doctor --kernels`: the start-up comparison at a usual model's sizes, with timings."""
+
+from collections.abc import Iterator
+
+from jumar.devices.pick import pick_device
+from jumar.diagnose.host import Finding
+from jumar.errors import JumarError
+from jumar.kernels.examples import Sizes
+from jumar.kernels.selection import DENSE, MOE, judge
+from jumar.kernels.trial import Trial
+
+
+def check_kernels() -> Iterator[Finding]:
+    device = pick_device("auto")
+    for operator in DENSE + MOE:
+        trial = Trial(operator, device, device.default_dtype, Sizes.usual(device.kind))
+        try:
+            verdict = judge(trial, "auto")
+        except JumarError as error:
+            yield Finding(operator.name, "fail", str(error), "Try another device, or the versions of docs/ascend.md.")
+            continue
+        times = f"{trial.milliseconds(operator):.2f} ms"
+        if verdict.fused:
+            times += f" against {trial.milliseconds(operator.reference):.2f} ms"
+        detail = f"{verdict}; {times}"
+        if verdict.faulty:
+            fix = "Runs use the reference by themselves. For speed, check the versions above."
+            yield Finding(operator.name, "fail", detail, fix)
+        else:
+            yield Finding(operator.name, "ok", detail)

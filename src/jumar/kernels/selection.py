@@ -1,0 +1,92 @@
+"""Chooses each operator's kernel by trying it. Fused kernels have been known to give wrong numbers with no error."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from jumar.devices.device import Device
+from jumar.errors import InputError, JumarError
+from jumar.kernels.attention import chain_attention
+from jumar.kernels.examples import Sizes
+from jumar.kernels.grouped_matmul import grouped_matmul
+from jumar.kernels.moe_permute import permute, unpermute
+from jumar.kernels.operator import Operator
+from jumar.kernels.rms_norm import rms_norm
+from jumar.kernels.rotary import rotary
+from jumar.kernels.swiglu import swiglu
+from jumar.kernels.trial import Trial
+from jumar.recipe.kernels import KernelOptions
+
+log = logging.getLogger(__name__)
+
+DENSE: tuple[Operator, ...] = (chain_attention, rms_norm, rotary, swiglu)
+MOE: tuple[Operator, ...] = (permute, grouped_matmul, unpermute)
+
+# Several times what rounding to the type explains.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    operator: str
+    fused: bool
+    note: str = ""  # why the reference is used
+    error: float | None = None  # the fused kernel's, if it ran
+    faulty: bool = False
+
+    def __str__(self) -> str:
+        return f"fused, within {self.error:.1e} of the reference" if self.fused else f"reference, since {self.note}"
+
+
+def select_kernels(
+    device: Device, dtype: torch.dtype, options: KernelOptions, sizes: Sizes, operators: Iterable[Operator]
+) -> list[Verdict]:
+    """Switches fused kernels on or off, for this process and kind of device."""
+    verdicts = []
+    for operator in operators:
+        wish = options.wish(operator.name)
+        verdict = judge(Trial(operator, device, dtype, sizes), wish)
+        if wish == "fused" and not verdict.fused:
+            kind = JumarError if verdict.faulty else InputError
+            raise kind(f"kernels.{operator.name} is 'fused', but {verdict.note}. Set it to auto.")
+        if verdict.faulty:
+            log.warning("%s runs on its slower reference kernel, since %s.", operator.name, verdict.note)
+        verdicts.append(verdict)
+    return verdicts
+
+
+def judge(trial: Trial, wish: str) -> Verdict:
+    """Switches one operator's fused kernel on or off."""
+    operator, kind = trial.operator, trial.device.kind
+    operator.switched_off.discard(kind)
+    if wish == "reference":
+        verdict = Verdict(operator.name, False, "the recipe asks for it")
+    elif kind not in operator.fused:
+        verdict = Verdict(operator.name, False, f"{kind} has no fused kernel")
+    elif (kernel := operator.fused_for(*trial.arguments)) is None:
+        verdict = Verdict(operator.name, False, f"the fused kernel does not take these sizes in {trial.dtype}")
+    else:
+        verdict = _try(trial, kernel)
+    if not verdict.fused:
+        operator.switched_off.add(kind)
+        # On an accelerator the reference is made of that device's operators, which can be wrong too.
+        if kind != "cpu" and not (error := trial.error(operator.reference)) <= TOLERANCE[trial.dtype]:
+            raise JumarError(
+                f"Even the reference kernel of {operator.name} is wrong on {trial.device.torch}: it differs from "
+                f"the CPU's by {error:.2g}. Check the device and its libraries with `jumar doctor`."
+            )
+    return verdict
+
+
+def _try(trial: Trial, kernel: Callable[..., Any]) -> Verdict:
+    name, limit = trial.operator.name, TOLERANCE[trial.dtype]
+    try:
+        error = trial.error(kernel)
+    except (RuntimeError, AttributeError) as failure:  # The second is an operator that this torch_npu lacks.
+        return Verdict(name, False, f"the fused kernel failed: {str(failure).strip()[:300]}", faulty=True)
+    if error <= limit:
+        return Verdict(name, True, error=error)
+    return Verdict(name, False, f"the fused kernel is wrong by {error:.2g}, where {limit:g} is allowed", error, True)

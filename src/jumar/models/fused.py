@@ -1,0 +1,113 @@
+"""Puts the fused norm, rotary and SwiGLU operators into one stock model, and leaves its classes as they are.
+
+Families differ in small ways, such as Gemma's `1 + weight`, so a module is changed only if its code is Llama's.
+"""
+
+import dis
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+from jumar.devices.device import Device
+from jumar.kernels.examples import Sizes
+from jumar.kernels.rms_norm import rms_norm
+from jumar.kernels.rotary import rotary
+from jumar.kernels.selection import DENSE, MOE, select_kernels
+from jumar.kernels.swiglu import swiglu
+from jumar.recipe.kernels import KernelOptions
+
+_ROTATE = "apply_rotary_pos_emb"
+
+
+def choose_kernels(config: Any, device: Device, dtype: torch.dtype, options: KernelOptions) -> dict[str, str]:
+    """Tries the kernels that this model needs, at its own sizes, and names those chosen. Once in each process."""
+    config = config.get_text_config()
+    heads = config.num_attention_heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    tried_key_heads = min(key_heads, 2)
+    sizes = replace(
+        Sizes.usual(device.kind),
+        hidden=config.hidden_size,
+        inner=min(getattr(config, "moe_intermediate_size", None) or config.intermediate_size, 1024),
+        heads=heads // key_heads * tried_key_heads,
+        key_heads=tried_key_heads,
+        head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        choices=min(getattr(config, "num_experts_per_tok", 1), Sizes.experts - 1),
+    )
+    operators = DENSE + MOE if hasattr(config, "num_experts_per_tok") else DENSE
+    return {verdict.operator: str(verdict) for verdict in select_kernels(device, dtype, options, sizes, operators)}
+
+
+def use_fused_operators(model: nn.Module) -> None:
+    forwards = {kind: _fused_forward(kind) for kind in set(map(type, model.modules()))}
+    for module in model.modules():
+        if forward := forwards[type(module)]:
+            module.forward = partial(forward, module)
+
+
+def gated(activation: Callable[[Tensor], Tensor], gate_and_up: Tensor) -> Tensor:
+    if _is_silu(activation):
+        return swiglu(gate_and_up)
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return activation(gate) * up
+
+
+def _is_silu(activation: Any) -> bool:
+    return isinstance(activation, nn.SiLU | SiLUActivation)
+
+
+def _fused_forward(kind: type[nn.Module]) -> Callable[..., Any] | None:
+    forward = inspect.unwrap(kind.forward)
+    if not isinstance(forward, FunctionType):
+        return None
+    if _steps(forward) == _steps(LlamaRMSNorm.forward):
+        return _norm
+    if _steps(forward) == _steps(LlamaMLP.forward):
+        return _mlp
+    stock = forward.__globals__.get(_ROTATE)
+    if stock is None or _ROTATE not in forward.__code__.co_names or not _rotates_halves(stock):
+        return None
+    # The stock code, looking that one name up in a copy of its globals.
+    names = forward.__globals__ | {_ROTATE: partial(_rotate, stock)}
+    copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
+
+
+def _steps(function: Callable[..., Any]) -> list[tuple[str, Any]]:
+    return [(step.opname, step.argval) for step in dis.get_instructions(inspect.unwrap(function))]
+
+
+def _rotates_halves(stock: Callable[..., tuple[Tensor, Tensor]]) -> bool:
+    q, cos, sin = torch.arange(48.0, device="cpu").sin().view(3, 1, 2, 8)
+    try:
+        found, _ = stock(q[:, None], q[:, None], cos, sin)
+    except (TypeError, ValueError, RuntimeError, IndexError):  # another signature or layout
+        return False
+    expected = rotary.reference(q[:, :, None], cos[:, :, None], sin[:, :, None]).transpose(1, 2)
+    return found.shape == expected.shape and torch.allclose(found, expected)
+
+
+def _norm(module: Any, hidden_states: Tensor) -> Tensor:
+    return rms_norm(hidden_states, module.weight, module.variance_epsilon)
+
+
+def _mlp(module: Any, x: Tensor) -> Tensor:
+    if not (swiglu.is_on(x.device.type) and _is_silu(module.act_fn)):  # The join pays only with a fused kernel.
+        return type(module).forward(module, x)
+    return module.down_proj(swiglu(torch.cat([module.gate_proj(x), module.up_proj(x)], dim=-1)))
+
+
+def _rotate(stock: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
+    if more or named or not rotary.is_on(q.device.type) or cos.ndim != 3 or cos.shape[-1] != q.shape[-1]:
+        return stock(q, k, cos, sin, *more, **named)
+    # With tokens before heads, as they lie in memory and as attention wants them, nothing is copied.
+    return tuple(rotary(x.transpose(1, 2), cos[:, :, None], sin[:, :, None]).transpose(1, 2) for x in (q, k))

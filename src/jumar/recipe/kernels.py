@@ -1,0 +1,27 @@
+from typing import Literal
+
+from jumar.recipe.section import Section
+
+Wish = Literal["auto", "fused", "reference"]
+
+
+class KernelOptions(Section):
+    default: Literal["auto", "reference"] = "auto"
+    """For every operator that is not set. `auto` is the fused kernel, if it passes the start-up comparison."""
+    attention: Wish | None = None
+    """`auto`, `reference`, or `fused`, which stops the run rather than start with the reference. Likewise below."""
+    rms_norm: Wish | None = None
+    """The norms of layers, queries and keys."""
+    rotary: Wish | None = None
+    """Rotary positions."""
+    swiglu: Wish | None = None
+    """The gated activation of MLPs and experts."""
+    moe_permute: Wish | None = None
+    """Sorting tokens by expert."""
+    grouped_matmul: Wish | None = None
+    """The experts' matrix products."""
+    moe_unpermute: Wish | None = None
+    """Summing each token's experts."""
+
+    def wish(self, operator: str) -> Wish:
+        return getattr(self, operator) or self.default
