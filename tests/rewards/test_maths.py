@@ -60,11 +60,14 @@ RIGHT = [
     ("The answer is (1, 2).", "(1,2)"),
     ("The answer is 3, 5 and 7.", "3, 5, 7"),
     (r"\boxed{\text{yes}}", "Yes"),
-    ("Yes, since 3 is prime.", True),
+    ("True, since 3 is prime.", True),
     (r"\boxed{(B)}", "B"),
     ("The answer is Evelyn.", r"\text{Evelyn}"),
     (r"\boxed{4}", ["3", "4"]),
     ("0", 0),
+    (r"\boxed{5 cm}", "5"),
+    (r"\boxed{\frac{1}{e}}", "e^{-1}"),
+    (r"\boxed{9i + 6}", "6+9i"),
     ("7+8=15!", 15),
     ("It's 15 ✅", 15),
     ("The answer is 15. This answer is correct.", 15),
@@ -79,6 +82,7 @@ WRONG = [
     (r"So the area is 15\pi.", "15"),
     (r"It is \sqrt{15}", "15"),
     ("7 8", "15"),
+    (r"\boxed{O(n^3 \log k)}", "853423740"),
     pytest.param("(" * 3000 + "1", "15", id="babble"),
     ("7 + 8", "15"),
     ("7 + 8 =", "15"),
@@ -146,14 +150,10 @@ def rows(pattern):
 def test_published_ground_truths_match_themselves_and_no_other():
     truths = [row["ground_truth"] for row in rows("roll/data/math_*.jsonl")]
     assert [t for t in truths if not score(rf"So \boxed{{{t}}}.", read_truth(t))] == []
-    distinct = sorted({t.replace("dfrac", "frac") for t in truths})
+    distinct = sorted({t.replace("dfrac", "frac").removesuffix(r"^\circ").replace("no", "No") for t in truths})
     rng = random.Random(0)
-    accepted = {
-        frozenset(pair)
-        for pair in (rng.sample(distinct, 2) for _ in range(300))
-        if score(rf"\boxed{{{pair[0]}}}", read_truth(pair[1]))
-    }
-    assert accepted <= set()
+    pairs = [rng.sample(distinct, 2) for _ in range(300)]
+    assert [(one, other) for one, other in pairs if score(rf"\boxed{{{one}}}", read_truth(other))] == []
 
 
 @needs_samples

@@ -60,13 +60,12 @@ def _read(path: str) -> Iterator["Row"]:
 
 def _as_a_reward_sees_it(row: "Row") -> dict[str, Any]:
     from jumar.data.formats import Layout
-    from jumar.data.rows import RowError
 
     if not isinstance(response := row.get("response"), str | int | float):
         raise InputError(f"{row.origin}: the row has no text in `response`. Its columns: {', '.join(row.fields)}.")
     layout = Layout(row, {})
     named = {"response": str(response), "ground_truth": layout.ground_truth(), "domain": row.get("domain")}
-    with contextlib.suppress(RowError):  # most rewards need no prompt
+    with contextlib.suppress(InputError):  # most rewards need no prompt
         named["messages"] = layout.prompt()
     return row.fields | {name: value for name, value in named.items() if value is not None}
 

@@ -31,7 +31,6 @@ _PROSE = re.compile(
 _WORDS = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
 _UNFINISHED = re.compile(r"-?[\d.]+(?:(?: *(?:[-+*×÷x]|\\times|\\cdot|\\div) *| +)-?[\d.]+)+")
 _DECORATION = re.compile(r"\\?\$|[€£¥]|\\[!,; ]|\^\{?\\circ\}?|°|(?<=[\d}])\s*\\(?:text|mbox)\{[A-Za-z .]+\}(?:\^\d)?$")
-_SAME_WORD = {"true": "yes", "false": "no"}
 
 
 def read_truth(truth: Any) -> list[str]:
@@ -132,7 +131,7 @@ def _depth(text: str) -> int:
 
 def _word(text: str) -> str | None:
     word = without_text_commands(text).strip("(). ").casefold()
-    return _SAME_WORD.get(word, word) if _WORDS.fullmatch(word) else None
+    return word if _WORDS.fullmatch(word) else None
 
 
 def _number(text: str) -> Fraction | None:

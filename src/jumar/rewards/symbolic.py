@@ -26,12 +26,13 @@ _SPELLINGS = {
 
 def equivalent(answer: str, truth: str) -> bool:
     given, expected = _parse(answer), _parse(truth)
-    if not verify(expected, given, timeout_seconds=None, allow_set_relation_comp=True):
-        return False
-    if "%" in answer + truth:
-        return True
-    ours, theirs = _numbers(given[0]), _numbers(expected[0])
-    return not ours or not theirs or (_covers(ours, theirs) and _covers(theirs, ours))
+    if given and expected and "%" not in answer + truth:
+        ours, theirs = _numbers(given[0]), _numbers(expected[0])
+        if ours and theirs and not (_covers(ours, theirs) and _covers(theirs, ours)):
+            return False
+        if (ours and _has_unknowns(expected[0])) or (theirs and _has_unknowns(given[0])):
+            return False  # simplifying their difference can take minutes
+    return verify(expected, given, timeout_seconds=None, allow_set_relation_comp=True)
 
 
 @lru_cache(maxsize=256)  # a group has one ground truth
@@ -52,6 +53,10 @@ def _numbers(value: Any) -> list[Any]:
     return [value] if isinstance(value, sympy.Expr) and value.is_number and value.is_finite else []
 
 
+def _has_unknowns(value: Any) -> bool:
+    return isinstance(value, sympy.Expr) and not value.is_Symbol and bool(value.free_symbols)
+
+
 def _covers(numbers: list[Any], others: list[Any]) -> bool:
     return all(any(_close(number, other) for other in others) for number in numbers)
 
@@ -60,10 +65,13 @@ def _close(a: Any, b: Any) -> bool:
     """By relative error. math-verify rounds to six places, where all tiny numbers are 0."""
     if a == b:
         return True
-    if not (a.has(sympy.Float) or b.has(sympy.Float)):
-        return (a - b).doit().equals(0) is not False
-    a, b = a.evalf(30), b.evalf(30)
-    return bool(abs(a - b) <= ROUNDING * max(abs(a), abs(b)))
+    x, y = a.evalf(30), b.evalf(30)
+    if not all(part.is_Number for value in (x, y) for part in value.as_real_imag()):
+        return True  # it has no numerical value here, so math-verify decides
+    gap, size = abs(x - y), max(abs(x), abs(y))
+    if a.has(sympy.Float) or b.has(sympy.Float):
+        return bool(gap <= ROUNDING * size)
+    return bool(gap <= ROUNDING * max(size, 1)) and (a - b).doit().equals(0) is not False
 
 
 equivalent(r"\frac{x}{2} + \sqrt{2}", "1")  # loads the parser now, before any deadline runs
