@@ -19,7 +19,7 @@ NPU_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 class Fused:
     kernel: Callable[..., Any]
     # The kernel's limits, judged from shapes and types alone: reading a value would make the host wait.
-    accepts: Callable[..., bool] = lambda *arguments: True
+    accepts: Callable[..., bool] = lambda *arguments, **keywords: True
 
 
 class Operator(Generic[P, R]):
