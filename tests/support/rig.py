@@ -1,6 +1,7 @@
 """Builds learners and samples through the production code."""
 
 import numpy as np
+from torch.distributed.tensor import DTensor
 
 from jumar.devices.cpu import Cpu
 from jumar.jobs.learners import build_learner
@@ -31,11 +32,16 @@ def learner_for(folder, roles=("policy",), mesh=None, steps=None, **blocks):
 def accumulated(learner, units, objective, role="policy"):
     """The metrics and every parameter's gradient, with no optimiser step."""
     trainee = learner.trainees[role]
+    backend = trainee.backend
     metrics = trainee.accumulate(units, objective).metrics()
-    metrics["grad_norm"] = trainee.backend.finish_gradients()
-    gradients = {name: master.grad.clone() for name, master in trainee.backend.masters.items()}
-    trainee.backend.drop_gradients()
+    metrics["grad_norm"] = backend.finish_gradients()
+    gradients = {name: whole(backend.as_whole(name, master.grad)) for name, master in backend.masters.items()}
+    backend.drop_gradients()
     return metrics, gradients
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()
 
 
 def sample_of(prompt, response):

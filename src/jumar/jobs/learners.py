@@ -1,7 +1,6 @@
 """Loads the models that an objective reads, and divides the device's memory."""
 
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,14 +9,15 @@ import torch
 from jumar.errors import InputError
 from jumar.jobs.task import Context
 from jumar.learner.backends.backend import Backend
-from jumar.learner.backends.replicated import Replicated
+from jumar.learner.backends.choice import backend_class
 from jumar.learner.budget import plan_budget
 from jumar.learner.learner import Learner
 from jumar.learner.optimizer import parameter_groups
 from jumar.learner.trainee import Trainee
-from jumar.models.assets import Assets, context_limit
+from jumar.models.assets import Assets, check_context
 from jumar.models.blueprint import Blueprint, Role
 from jumar.models.hub import locate
+from jumar.parallel.layout import check_layout
 from jumar.parallel.mesh import Mesh
 from jumar.recipe.recipe import Recipe
 
@@ -27,6 +27,10 @@ log = logging.getLogger(__name__)
 def plan_models(context: Context, roles: frozenset[Role]) -> dict[Role, Blueprint]:
     """Checks every model against its files and the recipe, without reading its weights."""
     recipe = context.recipe
+    if recipe.train.offload_activations and recipe.train.recompute is False:
+        raise InputError("train.offload_activations moves activation checkpoints, so train.recompute can't be false.")
+    if recipe.train.balance_loss and not getattr(context.assets.config, "num_experts", 0):
+        raise InputError(f"train.balance_loss is for a mixture of experts, and {recipe.model.path} has none.")
     plans: dict[Role, Blueprint] = {"policy": _blueprint(context, "policy")}
     if "reference" in roles and not recipe.model.lora:  # with adapters, the policy without them is the reference
         plans["reference"] = _blueprint(context, "reference")
@@ -43,16 +47,22 @@ def build_learner(recipe: Recipe, mesh: Mesh, plans: dict[Role, Blueprint], step
         log.warning("Dropout gives each sample its own activations, so no prefix is shared.")
         options = options.model_copy(update={"share_prefixes": False})
     backends = {role: _backend(recipe, mesh, plan) for role, plan in plans.items()}
-    spare = min(mesh.peers.gather(spare_bytes(mesh, list(backends.values()))))
-    element = mesh.device.dtype(recipe.model.dtype).itemsize
-    trainees = {
-        role: Trainee(backend, mesh, plan_budget(options, backend.model.config, mesh.device, element, spare))
-        for role, backend in backends.items()
-    }
+    spare = min(mesh.peers.gather(_unused_bytes(mesh, list(backends.values()))))
+    trainees = {}
+    for role, backend in backends.items():
+        backend.model.offload = options.offload_activations
+        budget = plan_budget(options, backend.model.config, mesh.device, backend.dtype.itemsize, spare)
+        trainees[role] = Trainee(backend, mesh, budget, options.balance_loss if role == "policy" else 0.0)
     return Learner(trainees, recipe.optimizer, steps, recipe.seed)
 
 
 def spare_bytes(mesh: Mesh, backends: list[Backend]) -> int:
+    """What the built-in sampler has left, beside the models and its own copy of the policy."""
+    copy = sum(backend.copy_bytes() for backend in backends if backend.blueprint.role == "policy")
+    return max(_unused_bytes(mesh, backends) - copy, 0)
+
+
+def _unused_bytes(mesh: Mesh, backends: list[Backend]) -> int:
     return max(mesh.device.memory() - sum(backend.resident_bytes() for backend in backends), 0)
 
 
@@ -76,11 +86,8 @@ def _blueprint(context: Context, role: Role) -> Blueprint:
         if own.tokenizer.get_vocab() != context.chat.tokenizer.get_vocab():
             raise InputError("algorithm.critic.path has another tokenizer than model.path, whose tokens it must read.")
         config = own.config
-    if (context_limit(config) or math.inf) < recipe.data.max_length:
-        raise InputError(
-            f"{options.path} attends within a sliding window of {context_limit(config)} tokens, which Jumar does not "
-            "apply. Keep data.max_length within it, or set model.config.sliding_window=null."
-        )
+    check_layout(recipe.parallel, context.mesh.peers.size, config)
+    check_context(config, options.path, recipe.data.max_length)
     return Blueprint(locate(options), config, options, recipe.seed, role)
 
 
@@ -89,4 +96,4 @@ def _backend(recipe: Recipe, mesh: Mesh, plan: Blueprint) -> Backend:
     if plan.role == "critic" and critic:
         options = options.model_copy(update={"lr": options.lr if critic.lr is None else critic.lr, "group_lr": {}})
     dtype: torch.dtype = mesh.device.dtype(recipe.model.dtype)
-    return Replicated(plan, mesh, dtype, options)
+    return backend_class(mesh, plan.role)(plan, mesh, dtype, options)

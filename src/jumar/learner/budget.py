@@ -12,18 +12,20 @@ _FEWEST_TOKENS = 256
 
 @dataclass(frozen=True)
 class Budget:
-    micro_tokens: int
+    micro_tokens: int  # per device, as is the next
     recompute_above: float  # the size of micro-batch from which activations are checkpointed
     share_prefixes: bool = True
 
 
 def plan_budget(options: TrainOptions, config: Any, device: Device, element: int, spare_bytes: int) -> Budget:
     per_token = footprint(config, element)
+    recompute = True if options.offload_activations else options.recompute
     fits = spare_bytes // per_token.activations
-    recompute_above = {"auto": fits, True: 0, False: float("inf")}[options.recompute]
+    recompute_above = {"auto": fits, True: 0, False: float("inf")}[recompute]
     if isinstance(options.micro_tokens, int):
         return Budget(options.micro_tokens, recompute_above, options.share_prefixes)
     # Recomputing costs a third more, which smaller micro-batches beat until they leave the device idle.
-    if options.recompute is True or (options.recompute == "auto" and fits < device.efficient_tokens // 4):
-        fits = spare_bytes // per_token.recomputed_activations
+    if recompute is True or (recompute == "auto" and fits < device.efficient_tokens // 4):
+        kept = per_token.offloaded_activations if options.offload_activations else per_token.recomputed_activations
+        fits = spare_bytes // kept
     return Budget(max(_FEWEST_TOKENS, min(device.efficient_tokens, fits)), recompute_above, options.share_prefixes)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from jumar.learner.backends.backend import Backend
 from jumar.learner.budget import Budget
 from jumar.learner.tally import Tally
+from jumar.models.decoder import Scores
 from jumar.objectives.objective import Objective, Term
 from jumar.packing.microbatch import MicroBatch
 from jumar.packing.packer import pack
@@ -19,9 +21,17 @@ from jumar.parallel.mesh import Mesh
 from jumar.types import Unit
 
 
+class _Pass(NamedTuple):
+    terms: dict[str, Term]
+    tokens: int
+    expert_load: Tensor | None
+
+
 class Trainee:
-    def __init__(self, backend: Backend, mesh: Mesh, budget: Budget) -> None:
-        self.backend, self.mesh, self.budget = backend, mesh, budget
+    def __init__(self, backend: Backend, mesh: Mesh, budget: Budget, balance_weight: float = 0.0) -> None:
+        self.backend, self.mesh, self.budget, self.balance_weight = backend, mesh, budget, balance_weight
+        backend.model.sequence = mesh.sequence
+        backend.model.routers.balanced = bool(balance_weight)
 
     @torch.no_grad()
     def score(self, units: Sequence[Unit], temperature: float = 1.0) -> list[NDArray[np.float32]]:
@@ -30,7 +40,7 @@ class Trainee:
             values = self.backend.forward(micro, temperature=temperature).values.cpu().numpy()
             by_sample = iter(np.split(values, np.cumsum(micro.target_counts)))
             found |= {index: [next(by_sample) for _ in units[index]] for index in members}
-        for share in self.mesh.peers.gather(found):
+        for share in self.mesh.peers.gather({} if self.mesh.sequence_rank else found):
             found |= share
         columns = []
         for index, unit in enumerate(units):
@@ -41,12 +51,12 @@ class Trainee:
 
     @torch.no_grad()
     def evaluate(self, units: Sequence[Unit], objective: Objective) -> Tally:
-        return self._tally(list(self._passes(units, objective)), objective.counts(units))
+        return self._tally(list(self._passes(units, objective)), _counts(units, objective))
 
     def accumulate(self, units: Sequence[Unit], objective: Objective) -> Tally:
         """Leaves the gradient of the objective over all of `units` in the backend."""
-        counts = objective.counts(units)
-        idle = [objective.is_idle(unit) for unit in units]
+        counts = _counts(units, objective)
+        idle = [not self.balance_weight and objective.is_idle(unit) for unit in units]
         with torch.no_grad():
             passes = list(self._passes([u for u, skip in zip(units, idle, strict=True) if skip], objective))
         self.backend.model.train()
@@ -66,11 +76,11 @@ class Trainee:
 
     def _micro_batches(self, units: Sequence[Unit]) -> Iterator[tuple[tuple[int, ...], MicroBatch, bool]]:
         """This rank's share: each micro-batch, the indices of its units, and whether it is the last."""
-        budget, device = self.budget, self.mesh.device.torch
-        rounds = pack(units, budget.micro_tokens, self.mesh.data_size, budget.share_prefixes)
+        budget, device, ranks = self.budget, self.mesh.device.torch, self.mesh.options.sequence
+        rounds = pack(units, budget.micro_tokens * ranks, self.mesh.data_size, budget.share_prefixes)
         for loads in rounds:
             # Decided alike on all ranks, since recomputing repeats a block's collectives.
-            self.backend.model.recompute = max(load.tokens for load in loads) > budget.recompute_above
+            self.backend.model.recompute = max(load.tokens for load in loads) > budget.recompute_above * ranks
             members = loads[self.mesh.data_rank].units
             own = [units[index] for index in members]
             micro = MicroBatch(own, budget.share_prefixes, device) if own else MicroBatch.filler(device)
@@ -78,33 +88,53 @@ class Trainee:
 
     def _passes(
         self, units: Sequence[Unit], objective: Objective, counts: dict[str, float] | None = None
-    ) -> Iterator[tuple[dict[str, Term], int]]:
-        """Runs each micro-batch forward and, given the update's counts, backward. Yields its terms and size."""
+    ) -> Iterator[_Pass]:
+        """Runs each micro-batch forward and, given the update's counts, backward."""
         for members, micro, last in self._micro_batches(units):
-            if not members:
+            if members:
+                yield self._pass(micro, objective, counts, last)
+            else:
                 nothing = self.backend.forward(micro).values.sum() * 0
                 if counts:
                     self.backend.backward(nothing, last)
-                continue
-            terms = objective.terms(self.backend.forward, micro)
-            if counts:
-                parts = [
-                    term.total * (term.weight / max(counts[term.per], 1)) for term in terms.values() if term.weight
-                ]
-                self.backend.backward(torch.stack(parts).sum(), last)
-            yield {name: term._replace(total=term.total.detach().float()) for name, term in terms.items()}, len(micro)
 
-    def _tally(self, passes: list[tuple[dict[str, Term], int]], counts: dict[str, float]) -> Tally:
-        own = Tally(computed_tokens=sum(size for _, size in passes))
-        named = [item for terms, _ in passes for item in terms.items()]
+    def _pass(self, micro: MicroBatch, objective: Objective, counts: dict[str, float] | None, last: bool) -> _Pass:
+        seen: list[Scores] = []
+
+        def model(micro: MicroBatch, **options: Any) -> Scores:
+            seen.append(self.backend.forward(micro, **options))
+            return seen[-1]
+
+        terms = objective.terms(model, micro)
+        weighted = [term for term in terms.values() if term.weight]
+        if (balance := seen[-1].balance) is not None:  # in the gradient, but not in the `loss` that is logged
+            terms["balance_loss"] = Term(balance, "routed sample")
+            weighted.append(Term(balance, "routed sample", self.balance_weight))
+        if counts:
+            parts = [term.total * (term.weight / max(counts[term.per], 1)) for term in weighted]
+            self.backend.backward(torch.stack(parts).sum(), last)
+        if self.mesh.sequence_rank:  # the first rank of the group reports what all of them computed
+            return _Pass({}, 0, seen[-1].expert_load)
+        terms = {name: term._replace(total=term.total.detach().float()) for name, term in terms.items()}
+        return _Pass(terms, len(micro), seen[-1].expert_load)
+
+    def _tally(self, passes: list[_Pass], counts: dict[str, float]) -> Tally:
+        own = Tally(computed_tokens=sum(done.tokens for done in passes))
+        named = [item for done in passes for item in done.terms.items()]
         totals: list[Tensor] = [term.total for _, term in named]
         # One wait for the device in the whole update.
         for (name, term), total in zip(named, torch.stack(totals).tolist() if totals else [], strict=True):
             own.sums[name] += total
             own.weights[name] = term.weight
+        if loads := [done.expert_load for done in passes if done.expert_load is not None]:
+            own.expert_load = torch.stack(loads).cpu().numpy().sum(0, dtype=np.float64)
         tally, divisors = Tally(), {}
         for share, share_divisors in self.mesh.peers.gather((own, {name: counts[term.per] for name, term in named})):
             tally.add(share)
             divisors |= share_divisors
         tally.counts = Counter(divisors)
         return tally
+
+
+def _counts(units: Sequence[Unit], objective: Objective) -> dict[str, float]:
+    return objective.counts(units) | {"routed sample": sum(map(len, units))}

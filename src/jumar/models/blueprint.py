@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -72,14 +73,7 @@ class Blueprint:
     def load(self, device: torch.device, dtype: torch.dtype) -> Decoder:
         """The whole model on one device. Buffers keep their precision."""
         model = self.build()
-        values = {
-            parameter: nn.Parameter(self.read(name).to(device, dtype), parameter.requires_grad)
-            for name, parameter in model.stock_parameters().items()
-        }
-        for module in model.modules():
-            for key, parameter in list(module.named_parameters(recurse=False)):
-                setattr(module, key, values[parameter])
-        model.lm.model.rotary_emb.to(device)
+        assign(model, ((name, self.read(name).to(device, dtype)) for name in self.shapes), device)
         return model.eval()
 
     def _is_new(self, name: str) -> bool:
@@ -111,6 +105,34 @@ class Blueprint:
         unused = [name for name in stored if name not in wanted and name != HEAD and not name.endswith(".inv_freq")]
         if unused and self.role == "policy":
             log.warning("%s holds weights that this model does not use: %s.", self.files.folder, _some(unused))
+
+
+def assign(
+    model: Decoder, values: Iterable[tuple[str, Tensor]], device: torch.device | None = None
+) -> dict[str, nn.Parameter]:
+    """Replaces parameters by stock name, keeping ties, and returns the new ones. Buffers go to `device`, if given."""
+    old = model.stock_parameters()
+    new = {name: nn.Parameter(value, old[name].requires_grad) for name, value in values}
+    successors = {old[name]: parameter for name, parameter in new.items()}
+    for module in model.modules():
+        for key, parameter in list(module.named_parameters(recurse=False)):
+            if parameter in successors:
+                setattr(module, key, successors[parameter])
+    if device is not None:
+        move_buffers(model, dict(model.named_buffers(remove_duplicate=False)), device)
+    return new
+
+
+def unallocated(model: Decoder, part: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters in `part` that are still on the meta device, by stock name."""
+    own = set(part.parameters())
+    return {name: p for name, p in model.stock_parameters().items() if p.is_meta and p in own}
+
+
+def move_buffers(model: nn.Module, buffers: dict[str, Tensor], device: torch.device) -> None:
+    for name, buffer in buffers.items():
+        owner, _, key = name.rpartition(".")
+        setattr(model.get_submodule(owner), key, buffer.to(device))
 
 
 def _some(items: list[str]) -> str:

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from jumar.kernels.grouped_matmul import grouped_matmul
 from jumar.kernels.moe_permute import permute, unpermute
 from jumar.models.fused import gated
+from jumar.parallel.dispatch import dispatch
 
 
 def expert_modules(model: nn.Module) -> dict[str, Any]:
@@ -17,12 +19,24 @@ def expert_modules(model: nn.Module) -> dict[str, Any]:
 
 def use_grouped_experts(model: nn.Module) -> None:
     for module in expert_modules(model).values():
-        module.forward = partial(_forward, module)
+        module.forward = partial(_forward, module, None)
 
 
-def _forward(module: Any, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+def divide_experts(module: Any, group: ProcessGroup) -> None:
+    """Leaves a module on the meta device with room for this rank's block of its experts."""
+    for key, whole in list(module.named_parameters(recurse=False)):
+        block = whole.new_empty(len(whole) // group.size(), *whole.shape[1:])
+        setattr(module, key, nn.Parameter(block, whole.requires_grad))
+    module.forward = partial(_forward, module, group)
+
+
+def _forward(module: Any, group: ProcessGroup | None, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
     rows, places = permute(hidden, choices)
     flat = choices.flatten()
     counts = flat.new_zeros(module.num_experts).index_add_(0, flat, torch.ones_like(flat))
+    return unpermute(dispatch(group, partial(_own_experts, module), rows, counts), places, weights)
+
+
+def _own_experts(module: Any, rows: Tensor, counts: Tensor) -> Tensor:
     inner = gated(module.act_fn, grouped_matmul(rows, module.gate_up_proj, counts))
-    return unpermute(grouped_matmul(inner, module.down_proj, counts), places, weights)
+    return grouped_matmul(inner, module.down_proj, counts)

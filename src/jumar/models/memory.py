@@ -10,6 +10,7 @@ class Footprint:
 
     activations: int  # kept for the backward pass
     recomputed_activations: int  # the same with activation checkpointing
+    offloaded_activations: int  # and with the checkpoints in host memory
     kv_cache: int
 
 
@@ -28,4 +29,5 @@ def footprint(config: Any, element: int) -> Footprint:
     # A norm keeps its input in float32, the normalised values and its output.
     normed = 2 * hidden + (queries + keys if config.model_type.startswith("qwen3") else 0)
     block = (4 + 2 * element) * normed + element * (2 * queries + 2 * keys + feed_forward)
-    return Footprint((layers + 1) * block, layers * hidden * element + 2 * block, 2 * layers * keys * element)
+    checkpoints = layers * hidden * element
+    return Footprint((layers + 1) * block, checkpoints + 2 * block, 2 * block, 2 * layers * keys * element)

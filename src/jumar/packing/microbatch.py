@@ -1,6 +1,7 @@
 """One forward pass's samples, as tensors."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from jumar.kernels.chains import group_chains
-from jumar.packing.tree import build_tree
+from jumar.packing.tree import Rows, build_tree
 from jumar.types import Sample, Unit
 
 
@@ -23,16 +24,12 @@ class MicroBatch:
         self.device = device
         self.samples = [sample for unit in units for sample in unit]
         self.tree = tree = build_tree([sample.tokens for sample in self.samples], share)
-        self.tokens = self._tensor(tree.tokens.astype(np.int64))
-        self.positions = self._tensor(tree.positions)
         self.chains = group_chains(tree.chain_lengths, tree.chain_paths, device)
 
         # A target is predicted at its parent, which need not be the row before it, and may have other children.
         parents = [path[:-1][sample.trained[1:]] for sample, path in zip(self.samples, tree.paths, strict=True)]
-        loss_rows, target_rows = np.unique(np.concatenate(parents), return_inverse=True)
-        self.loss_rows = self._tensor(loss_rows)
-        self.target_rows = self._tensor(target_rows)  # into loss_rows
-        self.target_tokens = self._tensor(np.concatenate([s.tokens[s.trained] for s in self.samples]).astype(np.int64))
+        self.parents = np.concatenate(parents)
+        self.target_tokens = np.concatenate([sample.tokens[sample.trained] for sample in self.samples])
         self.target_counts = [len(rows) for rows in parents]
         self.target_sample = self._tensor(np.repeat(np.arange(len(parents)), self.target_counts))
 
@@ -55,3 +52,46 @@ class MicroBatch:
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.device)
+
+
+class Part:
+    """One of `count` ranks' share of a micro-batch: an equal slice of the row, and the targets predicted there."""
+
+    def __init__(self, micro: MicroBatch, index: int = 0, count: int = 1) -> None:
+        self._micro, size = micro, -(-len(micro) // count)
+        self._start, self._stop = index * size, (index + 1) * size
+        self.tokens, self.positions = (
+            self._tensor(np.pad(row, (0, size * count - len(row)))[self._start : self._stop])
+            for row in (micro.tree.tokens, micro.tree.positions)
+        )
+        targets, parents = self._own(micro.parents)
+        tokens = micro.target_tokens[targets]
+        if not len(targets):  # the head must still run, so it gets a target whose score is dropped
+            parents = tokens = np.zeros(1, np.int64)
+        self.targets = self._tensor(targets)  # into the micro-batch's
+        self.target_tokens = self._tensor(tokens)
+        # `target_rows` points into `loss_rows`.
+        self.loss_rows, self.target_rows = map(self._tensor, np.unique(parents, return_inverse=True))
+
+    def among_all(self, scores: Tensor) -> Tensor:
+        """This part's scores at their places among the micro-batch's targets, with zero elsewhere."""
+        return scores.new_zeros(len(self._micro.parents)).index_copy(0, self.targets, scores[: len(self.targets)])
+
+    @cached_property
+    def members(self) -> tuple[Tensor, Tensor]:
+        """Pairs of a row and a sample that passes through it."""
+        paths = self._micro.tree.paths
+        own, rows = self._own(np.concatenate(paths))
+        return self._tensor(rows), self._tensor(np.repeat(np.arange(len(paths)), list(map(len, paths)))[own])
+
+    @property
+    def sample_lengths(self) -> Tensor:
+        return self._tensor(np.array([len(sample) for sample in self._micro.samples]))
+
+    def _own(self, rows: Rows) -> tuple[Rows, Rows]:
+        """Which of `rows` lie in this part, and where in it."""
+        own = np.flatnonzero((rows >= self._start) & (rows < self._stop))
+        return own, rows[own] - self._start
+
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array.astype(np.int64)).to(self._micro.device)

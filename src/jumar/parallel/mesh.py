@@ -1,6 +1,14 @@
+"""Three views of the same ranks: for data, for weights and for experts."""
+
 from dataclasses import dataclass, field
 
+import torch
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
 from jumar.devices.device import Device
+from jumar.parallel.layout import check_layout
+from jumar.recipe.parallel import ParallelOptions
 from jumar.types import Alone, Peers
 
 
@@ -10,12 +18,37 @@ class Mesh:
 
     device: Device
     peers: Peers = field(default_factory=Alone)
+    options: ParallelOptions = field(default_factory=ParallelOptions)
+    sequence: ProcessGroup | None = None  # the ranks that share this one's micro-batches
+    weights: DeviceMesh | None = None  # (replica, shard)
+    experts: DeviceMesh | None = None  # (replica, expert, shard)
 
     @property
     def data_size(self) -> int:
         """How many different micro-batches run at once."""
-        return self.peers.size
+        return self.peers.size // self.options.sequence
 
     @property
     def data_rank(self) -> int:
-        return self.peers.rank
+        return self.peers.rank // self.options.sequence
+
+    @property
+    def sequence_rank(self) -> int:
+        return self.peers.rank % self.options.sequence
+
+
+def build_mesh(device: Device, peers: Peers, options: ParallelOptions) -> Mesh:
+    """Collective. Sequence and expert groups are neighbouring ranks, which have the fastest links."""
+    check_layout(options, peers.size)
+    if peers.size == 1:
+        return Mesh(device, peers, options)
+    ranks = torch.arange(peers.size)
+    weights = DeviceMesh(device.kind, ranks.view(options.replicas, -1), mesh_dim_names=("replica", "shard"))
+    sequence = experts = None
+    if options.sequence > 1:
+        rows = DeviceMesh(device.kind, ranks.view(-1, options.sequence), mesh_dim_names=("data", "sequence"))
+        sequence = rows.get_group("sequence")
+    if options.expert > 1:
+        grid = ranks.view(options.replicas, -1, options.expert).transpose(1, 2).contiguous()
+        experts = DeviceMesh(device.kind, grid, mesh_dim_names=("replica", "expert", "shard"))
+    return Mesh(device, peers, options, sequence, weights, experts)

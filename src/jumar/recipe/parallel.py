@@ -13,3 +13,7 @@ class ParallelOptions(Section):
     """Devices that share each micro-batch."""
     expert: Count = 1
     """Devices over which a layer's experts are divided."""
+    offload: bool = False
+    """Keeps master weights, gradients and optimiser state in host memory; for `fsdp2` and `deepspeed`."""
+    zero_stage: Literal[1, 2, 3] = 3
+    """What `deepspeed` shards: 1 the optimiser's state, 2 also the gradients, 3 also the weights."""

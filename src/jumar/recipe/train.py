@@ -21,6 +21,10 @@ class TrainOptions(Section):
     share_prefixes: bool = True
     recompute: bool | Literal["auto"] = "auto"
     """Activation checkpointing. `auto` uses it for the micro-batches that would not fit otherwise."""
+    offload_activations: bool = False
+    """Keeps the activation checkpoints in host memory. With this, `recompute: auto` always recomputes."""
+    balance_loss: NonNegative = 0.0
+    """The weight of a mixture of experts' load-balancing loss; transformers' default is 0.001."""
     save_every: Steps = 50
     """Steps between checkpoints. With 0, only the last step is saved."""
     save_minutes: Positive | None = None

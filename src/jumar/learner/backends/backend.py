@@ -1,36 +1,46 @@
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from jumar.learner.optimizer import MOMENTS, adamw
+from jumar.models.blueprint import Blueprint
 from jumar.models.decoder import Decoder, Scores
 from jumar.packing.microbatch import MicroBatch
+from jumar.parallel.mesh import Mesh
 from jumar.recipe.train import OptimizerOptions
 
 State = dict[str, Tensor]
 
 
 class Backend(ABC):
-    """One model on this rank. Gradients are summed over ranks, never averaged: the loss is already divided."""
+    """One model on this rank. Gradients are summed over ranks, never averaged: the loss is already divided.
+
+    Every rank makes the same calls in the same order.
+    """
 
     model: Decoder
 
-    def __init__(self, masters: dict[str, Tensor], options: OptimizerOptions) -> None:
-        self.masters = masters  # the float32 weights that are trained, by their stock names
-        self.optimizer = adamw(masters, options) if masters else None
+    def __init__(self, blueprint: Blueprint, mesh: Mesh, dtype: torch.dtype, options: OptimizerOptions) -> None:
+        self.blueprint, self.mesh, self.dtype = blueprint, mesh, dtype
+        self.masters = self._load()
+        self.optimizer = adamw(self.masters, options) if self.masters else None
 
     def forward(self, micro: MicroBatch, **options: Any) -> Scores:
-        return self.model(micro, **options)
+        return self._run(micro, **options)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()
 
-    @abstractmethod
     def finish_gradients(self) -> float:
         """Gives every master its whole gradient, zero if it had none, and returns their L2 norm."""
+        found, gradients = self._gradients(), []
+        for name, master in self.masters.items():
+            master.grad = torch.zeros_like(master) if found[name] is None else found[name]
+            gradients.append(master.grad)
+        return self._norm(gradients)
 
     def step(self, lr_factor: float, clip_factor: float) -> None:
         assert self.optimizer
@@ -48,27 +58,71 @@ class Backend(ABC):
     def state(self) -> State:
         """What a checkpoint holds. Names and whole shapes are the same under every layout."""
         assert self.optimizer
-        state = {}
-        for name, master in self.masters.items():
-            state[f"weight/{name}"] = master.detach()
-            state |= {f"{moment}/{name}": self.optimizer.state[master][moment] for moment in MOMENTS}
+        state = {key: self.as_whole(name, piece) for key, name, piece in self._pieces()}
         return state | {"updates": next(iter(self.optimizer.state.values()))["step"].clone()}
 
     def restore(self, fill: Callable[[State], None]) -> None:
         assert self.optimizer
         fill(state := self.state())
+        for key, name, piece in self._pieces():
+            self._take_back(name, piece, state[key])
         for entry in self.optimizer.state.values():
             entry["step"].copy_(state["updates"])
         self._masters_changed()
 
+    def as_whole(self, name: str, piece: Tensor) -> Tensor:
+        """A master, its gradient or a moment, in the parameter's shape: a DTensor if it is sharded."""
+        return piece
+
+    @abstractmethod
     def resident_bytes(self) -> int:
-        """What this rank holds of weights, gradients and optimiser state."""
-        weights = {*self.model.parameters(), *self.masters.values()}
-        return sum(tensor.nbytes for tensor in weights) + 3 * sum(master.nbytes for master in self.masters.values())
+        """What this rank's device holds of weights, gradients and optimiser state, at most."""
+
+    def copy_bytes(self) -> int:
+        """What `whole_model` adds to that, until the next pass."""
+        return 0
+
+    @abstractmethod
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each current weight in turn, unsharded and in compute precision, by its stock name."""
 
     @abstractmethod
     def whole_model(self) -> Decoder:
-        """The current weights, unsharded, for the built-in sampler."""
+        """The current weights, unsharded, for the built-in sampler. Good until the next pass or update."""
 
-    def _masters_changed(self) -> None:
+    @abstractmethod
+    def _load(self) -> dict[str, Tensor]:
+        """Sets `model`, and returns what this rank has of the float32 weights that are trained, by stock name."""
+
+    @abstractmethod
+    def _gradients(self) -> dict[str, Tensor | None]:
+        """Each master's gradient, summed over passes and ranks."""
+
+    @abstractmethod
+    def _masters_changed(self) -> None: ...
+
+    def _run(self, micro: MicroBatch, **options: Any) -> Scores:
+        return self.model(micro, **options)
+
+    def _norm(self, gradients: list[Tensor]) -> float:
+        return squared_norm(gradients).sqrt().item()
+
+    def _take_back(self, name: str, piece: Tensor, whole: Tensor) -> None:
+        """Undoes `as_whole`, where that makes a copy."""
         return
+
+    def _master_bytes(self) -> int:
+        return sum(master.nbytes for master in self.masters.values())
+
+    def _pieces(self) -> Iterator[tuple[str, str, Tensor]]:
+        assert self.optimizer
+        for name, master in self.masters.items():
+            yield f"weight/{name}", name, master.detach()
+            for moment in MOMENTS:
+                yield f"{moment}/{name}", name, self.optimizer.state[master][moment]
+
+
+def squared_norm(tensors: list[Tensor]) -> Tensor:
+    # Row by row first: a CPU's float32 norm of a whole large tensor is off in the fourth digit. Its sum is not.
+    rows = (torch.linalg.vector_norm(tensor, dim=-1) if tensor.dim() > 1 else tensor for tensor in tensors)
+    return torch.stack([values.square().sum() for values in rows]).sum()

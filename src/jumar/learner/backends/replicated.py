@@ -1,38 +1,51 @@
+"""The whole model on every device: one device alone, or plain data parallelism."""
+
+from collections.abc import Iterator
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from jumar.learner.backends.backend import Backend
-from jumar.models.blueprint import Blueprint
 from jumar.models.decoder import Decoder
-from jumar.parallel.mesh import Mesh
-from jumar.recipe.train import OptimizerOptions
+
+_BUCKET_BYTES = 1 << 26
 
 
 class Replicated(Backend):
-    """The whole model on the device. In bfloat16, each pass's gradient is added to a float32 master's."""
+    """In bfloat16, each pass's gradient is added to a float32 master's.
 
-    def __init__(self, blueprint: Blueprint, mesh: Mesh, dtype: torch.dtype, options: OptimizerOptions) -> None:
-        self.model = blueprint.load(mesh.device.torch, dtype)
+    Ranks add their gradients once an update. torch's DDP wrapper would add them in bfloat16.
+    """
+
+    def _load(self) -> dict[str, Tensor]:
+        device = self.mesh.device.torch
+        self.model = self.blueprint.load(device, self.dtype)
         self._trained = {name: p for name, p in self.model.stock_parameters().items() if p.requires_grad}
         masters: dict[str, Tensor] = dict(self._trained)
-        if dtype != torch.float32:
+        if self.dtype != torch.float32:
             for name, parameter in self._trained.items():
-                masters[name] = nn.Parameter(blueprint.read(name).to(mesh.device.torch, torch.float32))
+                masters[name] = nn.Parameter(self.blueprint.read(name).to(device, torch.float32))
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, masters[name]))
-        super().__init__(masters, options)
+        return masters
 
-    def finish_gradients(self) -> float:
-        gradients = []
-        for master in self.masters.values():
-            if master.grad is None:
-                master.grad = torch.zeros_like(master)
-            gradients.append(master.grad)
-        return squared_norm(gradients).sqrt().item()
+    def resident_bytes(self) -> int:
+        weights = {*self.model.parameters(), *self.masters.values()}
+        return sum(tensor.nbytes for tensor in weights) + 3 * self._master_bytes()
+
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, parameter.detach()) for name, parameter in self.model.stock_parameters().items())
 
     def whole_model(self) -> Decoder:
         return self.model
+
+    def _gradients(self) -> dict[str, Tensor | None]:
+        gradients = [torch.zeros_like(m) if m.grad is None else m.grad for m in self.masters.values()]
+        if self.mesh.peers.size > 1:
+            for bucket in _buckets(gradients):
+                _add_over_ranks(bucket)
+        return dict(zip(self.masters, gradients, strict=True))
 
     @torch.no_grad()
     def _masters_changed(self) -> None:
@@ -41,9 +54,25 @@ class Replicated(Backend):
                 parameter.copy_(self.masters[name])
 
 
-def squared_norm(tensors: list[Tensor]) -> Tensor:
-    # Row by row first: a CPU's float32 norm of a whole large tensor is off in the fourth digit.
-    return torch.stack([torch.linalg.vector_norm(tensor, dim=-1).square().sum() for tensor in tensors]).sum()
+def _buckets(tensors: list[Tensor]) -> list[list[Tensor]]:
+    buckets: list[list[Tensor]] = []
+    room = 0
+    for tensor in tensors:
+        if tensor.nbytes > room:
+            buckets.append([])
+            room = _BUCKET_BYTES
+        buckets[-1].append(tensor)
+        room -= tensor.nbytes
+    return buckets
+
+
+def _add_over_ranks(tensors: list[Tensor]) -> None:
+    if len(tensors) == 1:
+        dist.all_reduce(tensors[0])
+        return
+    dist.all_reduce(flat := torch.cat([tensor.flatten() for tensor in tensors]))
+    for tensor, summed in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(summed.view_as(tensor))
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

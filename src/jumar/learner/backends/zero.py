@@ -1,0 +1,193 @@
+"""DeepSpeed's ZeRO stages. It cuts and moves weights and gradients; clipping and AdamW stay the learner's own."""
+
+import logging
+import os
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jumar.learner.backends.flat import Flat
+from jumar.learner.backends.sharded import chunk
+from jumar.models.blueprint import assign, move_buffers, unallocated
+from jumar.models.decoder import Decoder, Scores
+from jumar.packing.microbatch import MicroBatch
+
+_BUCKET = 50_000_000  # elements in one collective
+
+
+class Zero(Flat):
+    """Stages 1 and 2, where every rank has all the weights in compute precision."""
+
+    _has_gradients = False
+
+    def _load(self) -> dict[str, Tensor]:
+        self.model = self._build()
+        self._parameters: dict[str, Any] = self.model.stock_parameters()
+        trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
+        self._engine, *_ = self._library.initialize(
+            model=self.model, optimizer=_Idle(trained.values(), {}), config=self._config(), dist_init_required=False
+        )
+        masters = {name: self._master(parameter).detach() for name, parameter in trained.items()}
+        self._note_runs(self._held(masters))
+        for name, master in masters.items():
+            self._fill(name, master)  # DeepSpeed made them from weights that were already rounded
+        return masters
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self._engine.set_gradient_accumulation_boundary(last)
+        self._engine.backward(loss * self.mesh.peers.size)  # DeepSpeed divides its sums by this
+        self._has_gradients = True
+
+    def drop_gradients(self) -> None:
+        super().drop_gradients()
+        if self._has_gradients:
+            self._engine_step()
+
+    def resident_bytes(self) -> int:
+        options = self.mesh.options
+        trained = sum(self._parameters[name].numel() for name in self.masters)
+        unsharded = 4 * trained if options.zero_stage == 1 else 8 * min(trained, _BUCKET)
+        return super().copy_bytes() + unsharded + (0 if options.offload else 4 * self._master_bytes())
+
+    def copy_bytes(self) -> int:
+        return 0
+
+    def whole_model(self) -> Decoder:
+        return self.model
+
+    @property
+    def _library(self) -> Any:
+        return _deepspeed(self.mesh.device.kind)
+
+    def _config(self) -> dict[str, Any]:
+        options = self.mesh.options
+        host = {"device": "cpu", "pin_memory": torch.accelerator.is_available()} if options.offload else None
+        bucket = min(_BUCKET, sum(torch.Size(shape).numel() for shape in self.blueprint.shapes.values()))
+        return {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_clipping": 0.0,
+            "bf16": {"enabled": self.dtype == torch.bfloat16},
+            "data_types": {"grad_accum_dtype": "fp32"},
+            "communication_data_type": "fp32",
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+            "zero_optimization": {"stage": options.zero_stage, "offload_optimizer": host, "reduce_bucket_size": bucket},
+        }
+
+    def _build(self) -> Decoder:
+        return self.blueprint.load(self.mesh.device.torch, self.dtype)
+
+    def _held(self, masters: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The weights that are cut."""
+        return masters
+
+    def _master(self, parameter: Any) -> Tensor:
+        if parameter._hp_mapping is None:
+            return torch.empty(0, device="cpu" if self.mesh.options.offload else self.mesh.device.torch)
+        return parameter._hp_mapping.get_hp_fragment()
+
+    def _gradient(self, parameter: Any) -> Tensor:
+        return parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group).flatten()
+
+    def _whole_weight(self, name: str) -> Tensor:
+        return self._parameters[name].detach()
+
+    def _run(self, micro: MicroBatch, **options: Any) -> Scores:
+        return self._engine(micro, **options)
+
+    def _gradients(self) -> dict[str, Tensor | None]:
+        self._ensure_gradients()
+        return {
+            name: self._gradient(self._parameters[name])[: len(master)] if len(master) else None
+            for name, master in self.masters.items()
+        }
+
+    def _masters_changed(self) -> None:
+        super()._masters_changed()
+        self._ensure_gradients()
+        self._engine_step()
+
+    def _ensure_gradients(self) -> None:
+        """DeepSpeed can't step without a backward pass, and an idle update or a resume has made none."""
+        if not self._has_gradients:
+            with torch.enable_grad():
+                self.backward(self.forward(MicroBatch.filler(self.mesh.device.torch)).values.sum() * 0, last=True)
+
+    def _engine_step(self) -> None:
+        """With an idle optimiser, this only sends the masters to the model and clears the gradients."""
+        self._engine.step()
+        self._has_gradients = False
+
+
+class Zero3(Zero):
+    """Stage 3, where the weights are cut too, and gathered a block at a time."""
+
+    copy_bytes, whole_model = Flat.copy_bytes, Flat.whole_model
+
+    def _load(self) -> dict[str, Tensor]:
+        masters = super()._load()
+        for name, piece in self._held(masters).items():
+            self._fill(name, piece)
+        return masters
+
+    def resident_bytes(self) -> int:
+        weights = sum(parameter.ds_tensor.nbytes for parameter in self._parameters.values())
+        return self._gathered_bytes() + weights + (0 if self.mesh.options.offload else 4 * self._master_bytes())
+
+    def _config(self) -> dict[str, Any]:
+        config = super()._config()
+        config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+        return config
+
+    def _build(self) -> Decoder:
+        deepspeed, device = self._library, self.mesh.device.torch
+        model = self.blueprint.build().eval()
+        move_buffers(model, dict(model.named_buffers(remove_duplicate=False)), device)
+        for unit in (*model.blocks, model):
+            waiting = unallocated(model, unit).items()
+            assign(model, ((name, torch.empty_like(p, dtype=self.dtype, device=device)) for name, p in waiting))
+            deepspeed.zero.Init(module=unit, config_dict_or_path=self._config(), dtype=self.dtype)
+        # A block is gathered whole, so that recomputing needs no more. So is the rest: the head is never called.
+        for block in model.blocks:
+            deepspeed.utils.set_z3_leaf_module(block, True)
+        inside = {parameter for block in model.blocks for parameter in block.parameters()}
+        for parameter in model.parameters():
+            if parameter not in inside:
+                deepspeed.zero.register_external_parameter(model, parameter)
+        return model
+
+    def _held(self, masters: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: self._unpadded(parameter, parameter.ds_tensor) for name, parameter in self._parameters.items()}
+
+    def _master(self, parameter: Any) -> Tensor:
+        return self._unpadded(parameter, self._engine.optimizer._get_fp32_opt_state_partition(parameter, False)[0])
+
+    def _gradient(self, parameter: Any) -> Tensor:
+        return self._engine.optimizer._get_fp32_grad_state_partition(parameter, False)[0]
+
+    def _whole_weight(self, name: str) -> Tensor:
+        parameter = self._parameters[name]
+        return self._gather(name, self._unpadded(parameter, parameter.ds_tensor))
+
+    def _unpadded(self, parameter: Any, piece: Tensor) -> Tensor:
+        peers = self.mesh.peers
+        return piece.detach()[: len(chunk(range(parameter.ds_numel), peers.size, peers.rank))]
+
+
+class _Idle(torch.optim.Optimizer):
+    def step(self, closure: Any = None) -> Any:
+        return None
+
+
+@cache
+def _deepspeed(kind: str) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", kind)
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # Its shared-memory collectives for CPUs take minutes to compile, and leave files behind.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist_init_required=False)
+    return deepspeed

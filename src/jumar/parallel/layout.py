@@ -1,0 +1,43 @@
+"""Which layouts can work. Imports no torch, so that a bad one is refused before anything loads."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from jumar.errors import InputError
+from jumar.recipe.parallel import ParallelOptions
+
+_NEEDS_BACKEND = {
+    "replicas": ("fsdp2", "fsdp1"),
+    "expert": ("fsdp2",),
+    "offload": ("fsdp2", "deepspeed"),
+    "zero_stage": ("deepspeed",),
+}
+
+
+def check_layout(options: ParallelOptions, ranks: int, config: Any = None) -> None:
+    """Given a model's `config`, also checks that its heads and experts can be divided."""
+    for key, backends in _NEEDS_BACKEND.items():
+        if getattr(options, key) != ParallelOptions.model_fields[key].default and options.backend not in backends:
+            raise InputError(f"parallel.{key} needs parallel.backend {' or '.join(backends)}, not {options.backend}.")
+    if options.backend == "deepspeed" and ranks > 1 and not find_spec("deepspeed"):
+        raise InputError("parallel.backend is deepspeed, which is not installed: pip install 'jumar[deepspeed]'.")
+    if options.offload and ranks == 1:
+        raise InputError("parallel.offload needs at least two devices. Set parallel.devices, or switch it off.")
+    _must_divide("replicas", options.replicas, ranks, "devices")
+    _must_divide("sequence", options.sequence, ranks, "devices")
+    of_a_replica = "devices of one replica" if options.replicas > 1 else "devices"
+    _must_divide("expert", options.expert, ranks // options.replicas, of_a_replica)
+    if config is None:
+        return
+    _must_divide("sequence", options.sequence, config.num_attention_heads, "the model's attention heads")
+    if options.expert > 1 and not getattr(config, "num_experts", 0):
+        raise InputError(f"parallel.expert is {options.expert}, but a {config.model_type} model has no experts.")
+    _must_divide("expert", options.expert, getattr(config, "num_experts", 0), "the model's experts")
+
+
+def _must_divide(key: str, size: int, total: int, things: str) -> None:
+    if total % size:
+        choices = ", ".join(str(divisor) for divisor in range(1, total + 1) if total % divisor == 0)
+        raise InputError(
+            f"parallel.{key} is {size}, which does not divide the number of {things}, {total}. It can be {choices}."
+        )

@@ -1,0 +1,111 @@
+"""Rank processes over gloo that are started once, and then run one case after another."""
+
+import multiprocessing
+import pickle
+import tempfile
+import traceback
+from functools import cache
+from multiprocessing.connection import wait
+from pathlib import Path
+
+PATIENCE = 900  # seconds; only a deadlock takes this long
+
+_PRELOADED = [
+    "jumar.jobs.learners",
+    "jumar.learner.backends.fsdp2",
+    "torch.distributed.checkpoint",
+    "transformers.models.qwen3.modeling_qwen3",
+    "transformers.models.qwen3_moe.modeling_qwen3_moe",
+    "peft",
+    "deepspeed",
+]
+
+
+def forks():
+    """Processes that start with the libraries already imported."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    return context
+
+
+class Ranks:
+    def __init__(self, size):
+        self.size, self._processes, self._pipes = size, [], []
+
+    def run(self, case, *args, **keywords):
+        """Each rank's result of `case(*args, **keywords)`, which must be a function at the top of a module."""
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send_bytes(pickle.dumps((case, args, keywords)))
+        results = {}
+        try:
+            while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+                ready = wait(waiting, PATIENCE)
+                assert ready, f"ranks {[self._pipes.index(pipe) for pipe in waiting]} hang"
+                results[ready[0]], failure = pickle.loads(ready[0].recv_bytes())
+                assert not failure, f"rank {self._pipes.index(ready[0])} failed:\n{failure}"
+        except BaseException:
+            self.close()  # the others may be inside a collective
+            raise
+        return [results[pipe] for pipe in self._pipes]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        if self._processes:
+            self._folder.cleanup()
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        self._folder = tempfile.TemporaryDirectory()
+        context, store = forks(), Path(self._folder.name, "store").as_uri()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            self._processes.append(context.Process(target=_serve, args=(rank, self.size, store, theirs), daemon=True))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+
+
+@cache
+def mesh_for(**parallel):
+    """On a rank, the mesh of a recipe's `parallel` block. Its process groups serve every case that asks for it."""
+    from jumar.devices.cpu import Cpu
+    from jumar.parallel.mesh import build_mesh
+    from jumar.recipe.parallel import ParallelOptions
+
+    return build_mesh(Cpu(), _peers(), ParallelOptions(**parallel))
+
+
+@cache
+def _peers():
+    import torch.distributed as dist
+
+    from jumar.parallel.peers import GlooPeers
+    from jumar.types import Alone
+
+    return GlooPeers() if dist.is_initialized() else Alone()
+
+
+def _serve(rank, size, store, pipe):
+    import os
+
+    import torch
+    import torch.distributed as dist
+
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size)
+    while True:
+        try:
+            message = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            case, args, keywords = pickle.loads(message)
+            reply = pickle.dumps((case(*args, **keywords), None))
+        except BaseException:
+            reply = pickle.dumps((None, traceback.format_exc()))
+        pipe.send_bytes(reply)
