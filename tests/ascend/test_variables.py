@@ -73,6 +73,15 @@ def test_a_good_device_list_is_kept():
     assert prepare("trainer", {VISIBLE: "0,2,3"}, deterministic=False)[VISIBLE] == "0,2,3"
 
 
+def test_an_npu_that_torch_cannot_use_does_not_quietly_become_the_cpu(monkeypatch):
+    from jumar.devices.pick import Ascend, device_kind
+
+    monkeypatch.setattr(Ascend, "count", lambda: 0)
+    with pytest.raises(InputError, match="jumar doctor"):
+        device_kind("auto")
+    assert device_kind("cpu").kind == "cpu"
+
+
 def test_npus_are_present_unless_hidden_or_absent(tmp_path, monkeypatch):
     assert ascend_env.present()
     monkeypatch.setenv(VISIBLE, "")

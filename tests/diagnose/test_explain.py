@@ -43,6 +43,10 @@ def test_a_timeout_alone_is_explained():
     assert "HCCL_EXEC_TIMEOUT" in explain_failure(f"{WRAPPER}\n{TIMEOUT}\nChildFailedError: train.py")
 
 
+def test_lines_that_differ_only_in_their_error_code_are_both_read():
+    assert explain([f"rank 1: error code is {code}" for code in (507048, 507048, 207001)]).line == 3
+
+
 def test_a_warning_does_not_hide_the_error():
     warning = "WARNING Failed to import: libatb.so: cannot open shared object file"
     assert "memory" in explain([warning, "RuntimeError: NPU out of memory."]).cause

@@ -1,14 +1,15 @@
 """Finds the first real error in a log, among the wrappers around it and its echoes on other ranks."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from jumar.diagnose.signatures import SIGNATURES, Depth
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LONGEST_LINE = 4000
-# One pass, since most lines of a long log match nothing.
+# Any number but an error code, such as EI0002, 507015 or -8005.
+_COUNTER = re.compile(r"(?<![\w-])(?![125]0\d{4}\b)\d+")
 _ANY_SIGNATURE = re.compile("|".join(f"(?:{signature.pattern.pattern})" for signature in SIGNATURES))
 _WARNING = re.compile(r"\bWARN(ING)?\b|Warning: |\bINFO\b")
 _EXCEPTION = re.compile(r"(?:^|[\s:)\]])(?:\w+\.)*[A-Z]\w*(?:Error|Exception): \S")
@@ -34,8 +35,7 @@ def explain(lines: Iterable[str]) -> Explanation | None:
     """The earliest of the deepest errors. None if the log has no error of the Ascend stack."""
     first: dict[Depth, Explanation] = {}
     exception = None
-    for number, raw in enumerate(lines, start=1):
-        text = _COLOUR.sub("", raw[:_LONGEST_LINE]).strip()
+    for number, text in _new_lines(lines):
         if not _ANY_SIGNATURE.search(text):
             if not exception and _is_plain_exception(text):
                 cause = "The Ascend errors in this log probably only follow from this one."
@@ -51,6 +51,16 @@ def explain(lines: Iterable[str]) -> Explanation | None:
         return None
     deepest = max(first)
     return exception if exception and deepest <= Depth.ECHO else first[deepest]
+
+
+def _new_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Leaves out lines that repeat an earlier one but for its counters and times, as most of a long log does."""
+    seen: set[int] = set()
+    for number, raw in enumerate(lines, start=1):
+        text = _COLOUR.sub("", raw[:_LONGEST_LINE]).strip()
+        if (shape := hash(_COUNTER.sub("", text))) not in seen:
+            seen.add(shape)
+            yield number, text
 
 
 def _is_plain_exception(text: str) -> bool:

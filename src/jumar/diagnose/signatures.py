@@ -28,7 +28,9 @@ def _known(pattern: str, cause: str, fix: str, depth: Depth = Depth.CAUSE) -> Si
 
 def _code(*numbers: int) -> str:
     """A runtime error number, where it is named as one: a step, a pid or a token count can have the same digits."""
-    return rf"(?i:code|ret|result|error|status)(?: is)?[ :=\[]+(?:{'|'.join(map(str, numbers))})(?!\d|\.\d)"
+    return (
+        rf"(?i:code|ret|result|error|status|failed)(?: is| with)?[ :=,(\[]+(?:{'|'.join(map(str, numbers))})(?!\d|\.\d)"
+    )
 
 
 LOAD_CANN = "Run: source /usr/local/Ascend/ascend-toolkit/set_env.sh"
@@ -41,17 +43,17 @@ _FIRST_RANK = "Look for the rank that failed first, in the logs of every node."
 
 SIGNATURES = (
     _known(
-        r"lib(hccl|ascendcl|acl_op_compiler)\.so: cannot open|ERR00008",
+        r"lib(hccl|ascendcl|acl_op_compiler)\.so(: cannot open|.{0,20}not found)|ERR00008",
         "CANN is not installed, or its environment is not loaded.",
         f"{LOAD_CANN}. On a machine with no NPU, uninstall torch-npu.",
     ),
     _known(
-        r"libatb\.so: cannot open|libatb\.so.{0,20}not found",
+        r"libatb\.so(: cannot open|.{0,20}not found)",
         "NNAL, a package apart from the CANN toolkit, is not installed or not loaded.",
         LOAD_NNAL,
     ),
     _known(
-        r"lib(c_sec|ascend_hal|drvdsmi_host|dcmi)\.so.{0,3}: cannot open",
+        r"lib(c_sec|ascend_hal|drvdsmi_host|dcmi)\.so(.{0,3}: cannot open|.{0,20}not found)",
         "The driver's libraries are not visible.",
         f"Add /usr/local/Ascend/driver/lib64/common and lib64/driver to LD_LIBRARY_PATH. {MOUNT_DRIVER}",
     ),

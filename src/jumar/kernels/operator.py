@@ -33,6 +33,7 @@ class Operator(Generic[P, R]):
         self.example = example
         self.fused = fused
         self.switched_off: set[str] = set()  # device kinds, by the recipe or by the start-up comparison
+        self.faults: dict[str, str] = {}  # kept by device kind, lest passing at another model's sizes undo one
 
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
         return (self.fused_for(*arguments, **keywords) or self.reference)(*arguments, **keywords)

@@ -66,10 +66,14 @@ def judge(trial: Trial, wish: str) -> Verdict:
         verdict = Verdict(operator.name, False, "the recipe asks for it")
     elif kind not in operator.fused:
         verdict = Verdict(operator.name, False, f"{kind} has no fused kernel")
+    elif kind in operator.faults:
+        verdict = Verdict(operator.name, False, operator.faults[kind], faulty=True)
     elif (kernel := operator.fused_for(*trial.arguments)) is None:
         verdict = Verdict(operator.name, False, f"the fused kernel does not take these sizes in {trial.dtype}")
     else:
         verdict = _try(trial, kernel)
+    if verdict.faulty:
+        operator.faults[kind] = verdict.note
     if not verdict.fused:
         operator.switched_off.add(kind)
         # On an accelerator the reference is made of that device's operators, which can be wrong too.

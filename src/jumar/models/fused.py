@@ -28,7 +28,7 @@ _ROTATE = "apply_rotary_pos_emb"
 
 
 def choose_kernels(config: Any, device: Device, dtype: torch.dtype, options: KernelOptions) -> dict[str, str]:
-    """Tries the kernels that this model needs, at its own sizes, and names those chosen. Once in each process."""
+    """Tries the kernels that this model needs, at its own sizes, and names those chosen."""
     config = config.get_text_config()
     heads = config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
