@@ -1,4 +1,7 @@
+import json
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -24,3 +27,42 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return folder_of
+
+
+@pytest.fixture
+def serve():
+    """Starts a loopback service whose `answer(path, headers, body)` returns a status and JSON."""
+    servers = []
+
+    def start(answer):
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                status, reply = answer(self.path, self.headers, body)
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(json.dumps(reply).encode())
+
+            def log_message(self, *_):
+                pass
+
+        class Server(ThreadingHTTPServer):
+            request_queue_size = 64
+
+        servers.append(server := Server(("127.0.0.1", 0), Handler))
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        return f"http://127.0.0.1:{server.server_port}"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture
+def job(tmp_path, tiny, capsys, monkeypatch):
+    """Runs commands in this process, in a folder of its own, on a recipe whose model is `tiny()`."""
+    from tests.support.job import Job
+
+    monkeypatch.chdir(tmp_path)
+    return Job(tiny(), capsys, monkeypatch)

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from jumar.errors import InputError
 from jumar.recipe.messages import describe
 from jumar.recipe.recipe import Recipe
-from jumar.recipe.yaml_text import MAX_BYTES, parse_yaml
+from jumar.recipe.yaml_text import MAX_BYTES, parse_yaml, write_yaml
 
 _SECRET_KEY = re.compile(
     r"(^|[_-])(api[_-]?key|secret|password|authorization|(access|auth|hf)[_-]token)$|^token$", re.I
@@ -54,7 +53,7 @@ def public_fields(recipe: Recipe) -> dict[str, Any]:
 
 
 def to_yaml(recipe: Recipe) -> str:
-    return yaml.safe_dump(public_fields(recipe), sort_keys=False, allow_unicode=True)
+    return write_yaml(public_fields(recipe))
 
 
 def _with(block: Any, path: list[str], value: Any, key: str) -> Any:

@@ -1,6 +1,7 @@
 """A line for each step, under a live bar when the output is a terminal."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 from rich.console import Console
@@ -39,19 +40,26 @@ class Display:
         pairs = [
             (old, new)
             for old, new in zip(*samples, strict=False)
-            if old["messages"][:-1] == new["messages"][:-1] and new["messages"][-1]["role"] == "assistant"
+            if old["messages"][:-1] == new["messages"][:-1] and _is_one_answer(new)
         ]
         for old, new in pairs[:4]:
             self.say(f"\n  {_excerpt(new['messages'][-2]['content'])}")
             for label, line in (("before", old), ("after", new)):
-                self.say(f"    {label:6} (reward {line['reward']}): {_excerpt(line['messages'][-1]['content'])}")
+                grade = "not graded" if line["reward"] is None else f"reward {line['reward']:.3g}"
+                self.say(f"    {label:6} ({grade}): {_excerpt(line['messages'][-1]['content'])}")
 
     def say(self, text: str) -> None:
-        print(text, flush=True)
+        with suppress(BrokenPipeError):  # in `jumar train | tee`, Ctrl-C ends the reader before the run has saved
+            print(text, flush=True)
 
     def close(self) -> None:
         if not self._bar.disable:
             self._bar.stop()
+
+
+def _is_one_answer(line: dict[str, Any]) -> bool:
+    """One turn of a game says little, so only questions are shown."""
+    return "success" not in line and [message["role"] for message in line["messages"][-1:]] == ["assistant"]
 
 
 def _figures(metrics: Metrics) -> list[str]:

@@ -1,0 +1,115 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from jumar.errors import InputError
+from jumar.models import export
+from jumar.models.assets import Assets, check_context, load_config
+from jumar.recipe.model import ModelOptions
+from tests.support import oracle
+from tests.support.rig import learner_for, sample_of
+
+SAMPLE = sample_of([5, 6, 7], range(20, 60))
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    def of(family="qwen3", edit=None, **config):
+        folder = shutil.copytree(tiny(family), tmp_path / "model")
+        if edit:
+            edit(tensors := load_file(folder / "model.safetensors"))
+            save_file(tensors, folder / "edited", metadata={"format": "pt"})
+            (folder / "edited").replace(folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+        return folder
+
+    return of
+
+
+def assert_scores_as(folder, stock, **blocks):
+    actual = learner_for(folder, **blocks).score("policy", [(SAMPLE,)])[0][SAMPLE.trained]
+    assert actual == pytest.approx(oracle.logprobs(stock, SAMPLE.tokens, SAMPLE.trained).detach(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("qwen3", "model.layers.1.self_attn.k_norm.weight"),
+        ("qwen3", "lm_head.weight"),
+        ("qwen3_moe", "model.layers.0.mlp.experts.2.up_proj.weight"),
+    ],
+)
+def test_a_missing_weight_is_named(copy, family, name):
+    with pytest.raises(InputError, match=f"{name} is missing"):
+        learner_for(copy(family, lambda tensors: tensors.pop(name)))
+
+
+def test_a_misshapen_weight_is_named(copy):
+    with pytest.raises(InputError, match=r"model.norm.weight has shape \[1\], not \[32\]"):
+        learner_for(copy(edit=lambda tensors: tensors.update({"model.norm.weight": torch.ones(1)})))
+
+
+def test_absent_or_truncated_files_are_named(copy):
+    file = copy() / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"model.safetensors is missing, damaged or cut short"):
+        learner_for(file.parent)
+    file.unlink()
+    with pytest.raises(InputError, match="has no weights"):
+        learner_for(file.parent)
+
+
+def test_a_stored_head_that_differs_from_the_tied_embedding_is_kept(copy, tiny):
+    assert_scores_as(copy(tie_word_embeddings=True), oracle.stock_model(tiny()))
+
+
+def test_torchs_own_weight_file_loads(copy, tiny):
+    folder = copy()
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert_scores_as(folder, oracle.stock_model(tiny()))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "gemma2"}, "type 'gemma2'"),
+        ({"attention_dropout": 0.1}, "Attention dropout"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "packing would change"),
+    ],
+)
+def test_a_model_that_would_be_computed_wrongly_is_refused(copy, config, message):
+    with pytest.raises(InputError, match=message):
+        learner_for(copy(**config))
+
+
+def test_a_sliding_window_is_refused_only_where_it_would_matter(copy, tiny):
+    options = ModelOptions(path="m")
+    config = load_config(copy("mistral", sliding_window=100), options)
+    check_context(config, "m", 100)
+    check_context(load_config(tiny("qwen2"), options), "m", 1 << 20)
+    with pytest.raises(InputError, match="sliding window of 100"):
+        check_context(config, "m", 101)
+
+
+def test_a_misspelt_config_override_is_refused(tiny):
+    with pytest.raises(InputError, match="Did you mean 'rms_norm_eps'"):
+        learner_for(tiny(), model={"config": {"rms_norm_esp": 0.1}})
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_an_export_in_shards_loads_in_transformers_and_here(tiny, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(export, "SHARD_BYTES", 30_000)
+    stock = oracle.stock_model(tiny(family))
+    assets = Assets.load(tiny(family), ModelOptions(path="m"))
+    export.write_model(tmp_path / "out", assets, stock.named_parameters(), torch.float32)
+
+    index = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(index.values())) > 1
+    assert index.keys() == load_file(tiny(family) / "model.safetensors").keys()
+    torch.testing.assert_close(oracle.stock_model(tmp_path / "out").state_dict(), stock.state_dict(), atol=0, rtol=0)
+    assert_scores_as(tmp_path / "out", stock)

@@ -1,0 +1,231 @@
+"""Each RL loss against its formula, written out a token at a time on the stock model."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from jumar.objectives.policy_gradient import PolicyGradient
+from jumar.objectives.value import ValueRegression
+from jumar.recipe.algorithm import PRESETS, AlgorithmOptions
+from jumar.types import Batch, Sample
+from tests.support import oracle
+from tests.support.rig import accumulated, branching_samples, learner_for
+
+TEMPERATURE, MAX_NEW_TOKENS = 0.8, 64
+ADVANTAGES = [1.2, -0.7, 0.0, 0.4, -1.5, 0.0, 0.9, -0.3]
+
+
+@pytest.fixture(scope="module")
+def stock(tiny):
+    return oracle.stock_model(tiny())
+
+
+def scored_samples(stock, masked=0.0):
+    """Old, reference and sampler log-probabilities lie around the model's, on both sides of every bound."""
+    random, samples = np.random.default_rng(1), branching_samples()
+    for number, (sample, advantage) in enumerate(zip(samples, ADVANTAGES, strict=True)):
+        own = oracle.logprobs(stock, sample.tokens, sample.trained, TEMPERATURE).detach().numpy()
+        near = {name: own + random.normal(0, 0.4, len(own)) for name in ("old", "reference", "sampler")}
+        columns = {f"{name}_logprob": values for name, values in near.items()}
+        for name, values in (columns | {"advantage": advantage, "rewarded": number % 2}).items():
+            sample.columns[name] = np.full(len(sample), masked, np.float32)
+            sample.columns[name][sample.trained] = values
+    return samples
+
+
+def token_loss(o, logprob, log_ratio, advantage, rewarded):
+    ratio = log_ratio.exp()
+    fixed = ratio.item()
+    if o.loss == "clip":
+        loss = -min(ratio * advantage, ratio.clamp(1 - o.clip_low, 1 + o.clip_high) * advantage)
+        return min(loss, 0 * loss - o.dual_clip * advantage) if o.dual_clip and advantage < 0 else loss
+    weight = {
+        "plain": 1,
+        "kimi": 1,
+        "tis": min(fixed, 1),
+        "topr": 1 if rewarded else min(fixed, 1),
+        "cispo": min(max(fixed, 1 - o.clip_low), 1 + o.clip_high),
+    }[o.loss]
+    return -weight * advantage * logprob + (o.kimi_tau / 2 * log_ratio**2 if o.loss == "kimi" else 0)
+
+
+def correction(o, gaps, index):
+    if not o.correction:
+        return 1
+    ratio = math.exp({"token": gaps[index], "sequence": gaps.sum(), "geometric": gaps.mean()}[o.correction.level])
+    low, high = o.correction.keep or (0, math.inf)
+    return min(ratio, o.correction.cap or math.inf) if low <= ratio <= high else 0
+
+
+def by_formula(stock, samples, o):
+    sums, lengths = [], []
+    for sample in samples:
+        column = {name: torch.tensor(values[sample.trained]) for name, values in sample.columns.items()}
+        rows = oracle.distributions(stock, sample.tokens, TEMPERATURE)[:-1][sample.trained[1:]]
+        logprobs = rows[range(len(rows)), sample.tokens[sample.trained]]
+        old = column["old_logprob"] if o.passes > 1 else logprobs.detach()
+        total = 0
+        for i, logprob in enumerate(logprobs):
+            log_ratio = (logprobs - old).mean() if o.ratio == "sequence" else logprob - old[i]
+            loss = token_loss(o, logprob, log_ratio, column["advantage"][i].item(), column["rewarded"][i])
+            total += correction(o, old - column["sampler_logprob"], i) * loss
+            total += o.entropy * (rows[i].exp() * rows[i]).sum()
+            if o.kl:
+                x = column["reference_logprob"][i] - logprob
+                estimates = {"auto": x.exp() - x - 1, "k1": -x, "k2": x**2 / 2, "abs": x.abs()}
+                total += o.kl.weight * estimates[o.kl.estimator]
+        sums.append(total)
+        lengths.append(len(logprobs))
+    return {
+        "token_mean": sum(sums) / sum(lengths),
+        "sample_mean": sum(total / length for total, length in zip(sums, lengths, strict=True)) / len(sums),
+        "sample_sum": sum(sums) / len(sums),
+        "fixed_length": sum(sums) / len(sums) / MAX_NEW_TOKENS,
+    }[o.aggregate]
+
+
+def objective_for(options):
+    return PolicyGradient(AlgorithmOptions.model_validate(options), TEMPERATURE, MAX_NEW_TOKENS)
+
+
+CASES = [
+    {"name": "grpo"},
+    {"name": "gspo"},
+    *({"name": name, "passes": 2} for name in PRESETS if name not in ("ppo", "gigpo", "reinforce_pp")),
+    {"name": "gspo", "passes": 2, "clip_low": 0.05, "clip_high": 0.1},
+    {"passes": 2, "dual_clip": 1.3},
+    {"entropy": 0.1, "aggregate": "sample_mean"},
+    *({"kl": {"weight": 0.3, "estimator": estimator}} for estimator in ("auto", "k1", "k2", "abs")),
+    {"correction": {"cap": 1.2, "keep": [0.7, 1.5]}},
+    {"correction": {"level": "sequence"}, "passes": 2},
+    {"correction": {"level": "geometric", "cap": None}},
+]
+
+
+@pytest.mark.parametrize("options", CASES, ids=str)
+def test_loss_and_gradients_follow_the_formula_however_samples_are_packed(tiny, stock, options):
+    samples, objective = scored_samples(stock), objective_for(options)
+    loss = by_formula(stock, samples, objective.options)
+    gradients = oracle.gradients(stock, loss)
+    for train in ({}, {"micro_tokens": 70}, {"micro_tokens": 1, "share_prefixes": False}):
+        metrics, actual = accumulated(learner_for(tiny(), train=train), [(sample,) for sample in samples], objective)
+        assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5, abs=1e-6)
+        oracle.assert_same_gradients(actual, gradients)
+
+
+@pytest.mark.parametrize("aggregate", ["token_mean", "sample_mean", "sample_sum", "fixed_length"])
+def test_what_stands_in_untrained_slots_reaches_no_loss(tiny, stock, aggregate):
+    objective = objective_for({"aggregate": aggregate, "passes": 2, "kl": {"weight": 0.1}, "correction": {}})
+    clean, huge, nan = (
+        accumulated(learner_for(tiny()), [(sample,) for sample in scored_samples(stock, masked)], objective)
+        for masked in (0, 1e6, np.nan)
+    )
+    for metrics, gradients in (huge, nan):
+        assert metrics == clean[0]
+        oracle.assert_same_gradients(gradients, clean[1], tolerance=0)
+
+
+def test_an_on_policy_step_runs_each_sample_once_and_only_those_with_an_advantage_backward(tiny, stock):
+    samples, learner = scored_samples(stock), learner_for(tiny(), train={"share_prefixes": False})
+    passes = []
+    block = learner.trainees["policy"].backend.model.blocks[0]
+    block.register_forward_hook(lambda _, args, out: passes.append((args[0].shape[1], out.requires_grad)))
+    learner.step(Batch([(sample,) for sample in samples]), objective_for({}), 1)
+    idle = len(samples[2]) + len(samples[5])
+    assert passes == [(idle, False), (sum(map(len, samples)) - idle, True)]
+
+
+class Scripted:
+    def __init__(self, **columns):
+        self.columns = columns
+
+    def score(self, role, units, temperature):
+        assert temperature == TEMPERATURE
+        return [np.array(column, np.float32) for column in self.columns[role]]
+
+
+def prepared(options, **columns):
+    """Two samples, with outcomes 1 and -2. The first has a tool's token between its second and third."""
+    samples = [
+        Sample(np.arange(len(mask), dtype=np.int32), np.array(mask, bool), {"advantage": outcome * np.float32(mask)})
+        for mask, outcome in (([0, 1, 1, 0, 1], 1), ([0, 1], -2))
+    ]
+    objective = objective_for(options)
+    objective.prepare(Batch([(sample,) for sample in samples]), Scripted(**columns))
+    return objective, lambda name: [value for sample in samples for value in sample.columns[name][sample.trained]]
+
+
+LOGPROBS = {"policy": [[0, -1, -2, 0, -1], [0, -3]], "reference": [[0, -2, -1, 0, -4], [0, -5]]}  # k1: 1, -1, 3; 2
+
+
+def test_kl_in_the_reward_is_charged_to_each_token_and_those_before_it():
+    _, column = prepared({"kl": {"weight": 0.1, "into": "reward"}, "discount": 0.5}, **LOGPROBS)
+    assert column("advantage") == pytest.approx([-0.1 + 0.5 * (0.1 + 0.5 * 0.7), 0.1 + 0.5 * 0.7, 0.7, -2.2])
+
+
+def test_gae_follows_its_recurrence_over_sampled_tokens_only():
+    values = [[0, 0.5, 0.2, 99, -0.4], [0, 1.0]]
+    _, column = prepared({"critic": {"gae_lambda": 0.5}, "discount": 0.9}, critic=values)
+    last, middle = 1 + 0.4, 0.9 * -0.4 - 0.2 + 0.45 * 1.4
+    advantages = [0.9 * 0.2 - 0.5 + 0.45 * middle, middle, last, -3]
+    assert column("advantage") == pytest.approx(advantages, abs=1e-6)
+    assert column("return") == pytest.approx(np.add(advantages, [0.5, 0.2, -0.4, 1]), abs=1e-6)
+
+
+def test_whitening_is_over_the_steps_tokens_and_comes_before_clipping():
+    _, column = prepared({"name": "reinforce_pp", "advantage_clip": 1})
+    assert column("advantage") == pytest.approx([0.5, 0.5, 0.5, -1])  # mean 1/4, deviation 3/2
+
+
+@pytest.mark.parametrize(("target", "factor"), [(1.4, 1 + (1.5 / 1.4 - 1) / 5), (0.1, 1 + 0.2 / 5), (9, 1 - 0.2 / 5)])
+def test_an_adaptive_kl_weight_moves_towards_its_target_from_the_next_step(target, factor):
+    objective, _ = prepared({"kl": {"weight": 0.1, "into": "reward", "target": target, "horizon": 10}}, **LOGPROBS)
+    assert objective.kl_weight == 0.1
+    assert objective.state()["kl_weight"] == pytest.approx(0.1 * factor)
+
+
+@pytest.mark.parametrize("clip", [None, 0.2])
+def test_the_critic_regresses_the_value_before_each_token(tiny, clip):
+    model, samples, random = oracle.stock_model(tiny()), branching_samples(), np.random.default_rng(0)
+    model.lm_head = torch.nn.Linear(32, 1, bias=False)
+    model.lm_head.weight.data = torch.tensor(random.normal(0, 0.1, (1, 32)), dtype=torch.float32)
+    loss = 0
+    for sample in samples:
+        sample.columns = {name: np.float32(random.normal(0, 0.5, len(sample))) for name in ("return", "old_value")}
+        target, old = (torch.tensor(column[sample.trained]) for column in sample.columns.values())
+        values = model(torch.tensor(sample.tokens[None]).long()).logits[0, :-1, 0][sample.trained[1:]]
+        near = old + (values - old).clamp(-clip, clip) if clip else values
+        loss += 0.5 * torch.maximum((values - target) ** 2, (near - target) ** 2).mean() / len(samples)
+
+    learner = learner_for(tiny(), roles=("policy", "critic"), train={"micro_tokens": 70})
+    learner.trainees["critic"].backend.masters["lm_head.weight"].data.copy_(model.lm_head.weight)
+    metrics, actual = accumulated(learner, [(sample,) for sample in samples], ValueRegression(clip), "critic")
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    oracle.assert_same_gradients(actual, oracle.gradients(model, loss))
+
+
+def test_several_updates_clip_against_the_policy_from_before_the_first(tiny):
+    model, objective = oracle.stock_model(tiny()), objective_for({"minibatches": 2, "passes": 2})
+    samples = scored_samples(model)
+    for sample in samples:
+        old = oracle.logprobs(model, sample.tokens, sample.trained, TEMPERATURE)
+        sample.columns["old_logprob"][sample.trained] = old.detach()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-4, weight_decay=0)
+    for part in [samples[:4], samples[4:]] * 2:
+        by_formula(model, part, objective.options).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    learner = learner_for(tiny(), optimizer={"lr": 3e-3, "eps": 1e-4})
+    metrics = learner.step(Batch([(sample,) for sample in scored_samples(oracle.stock_model(tiny()))]), objective, 1)
+    assert 0 < metrics["clipped"] < 1
+    torch.testing.assert_close(learner.trainees["policy"].backend.masters, dict(model.named_parameters()))
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_only_models_that_are_read_are_asked_for(name):
+    assert objective_for(name).roles == ({"policy", "critic"} if name == "ppo" else {"policy"})
+    assert "reference" in objective_for({"name": name, "kl": {"weight": 0.1}}).roles
