@@ -105,6 +105,7 @@ class Request:
     top_p: float = 1.0
     stop_tokens: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
+    route: int = 0  # requests of one route go to one engine, which has their prefixes
 
 
 @dataclass(frozen=True)

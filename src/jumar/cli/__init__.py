@@ -7,10 +7,11 @@ import typer
 from jumar.cli.docker import docker
 from jumar.cli.doctor import doctor
 from jumar.cli.export import export
-from jumar.cli.failures import report, show_log
+from jumar.cli.failures import report
 from jumar.cli.rollout import rollout
 from jumar.cli.score import score
 from jumar.cli.train import train
+from jumar.runs.log import show_log
 
 app = typer.Typer(
     help="Train and post-train models on Ascend NPUs, CUDA and CPU.",

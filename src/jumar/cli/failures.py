@@ -1,30 +1,23 @@
-"""What the command line says while a command runs, and when it fails."""
+"""What the command line says when a command fails."""
 
 import errno
-import logging
+import os
 import sys
+import time
 import traceback
 
 from jumar.errors import JumarError
+from jumar.launch.verdict import Crash
 
-
-class _Terminal(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        label = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        # sys.stderr is looked up each time, since the progress bar replaces it.
-        print(label + record.getMessage(), file=sys.stderr, flush=True)
-
-
-def show_log() -> None:
-    logger = logging.getLogger("jumar")
-    logger.setLevel(logging.INFO)
-    if not any(isinstance(handler, _Terminal) for handler in logger.handlers):
-        logger.addHandler(_Terminal())
+_LET_THE_FIRST_SPEAK_SECONDS = 10
 
 
 def report(error: Exception) -> int:
     """Prints the failure, and returns the exit status."""
-    if isinstance(error, JumarError):
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+        # If this machine's first process has failed too, torchrun ends this one meanwhile, and it is said once.
+        time.sleep(_LET_THE_FIRST_SPEAK_SECONDS)
+    if isinstance(error, JumarError) and not isinstance(error, Crash):
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status
     if _disk_is_full(error):
@@ -32,11 +25,11 @@ def report(error: Exception) -> int:
         return 1
     from jumar.diagnose.explain import explain_failure
 
-    text = "".join(traceback.format_exception(error))
+    text = f"error: {error}\n" if isinstance(error, Crash) else "".join(traceback.format_exception(error))
     print(text + (explain_failure(text) or ""), file=sys.stderr)
     return 1
 
 
 def _disk_is_full(error: Exception) -> bool:
-    # safetensors reports it as an error of its own.
-    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error)
+    # By its words, since it may come from safetensors or from another process.
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))

@@ -49,10 +49,8 @@ class Saver:
         options, peers = self._context.recipe.train, self._context.mesh.peers
         self.checkpoints.poll()
         # Noted now, since a step that is abandoned half-way has already drawn its data.
-        self.step, self._position = (
-            step,
-            {"source": self._task.source.state(), "objective": self._task.objective.state()},
-        )
+        self._position = {"source": self._task.source.state(), "objective": self._task.objective.state()}
+        self.step = step
         minutes = (time.monotonic() - self._saved_at) / 60
         by_clock = options.save_minutes is not None and any(peers.gather(minutes >= options.save_minutes))
         if last or by_clock or (options.save_every and step % options.save_every == 0):

@@ -12,6 +12,7 @@ from jumar.jobs.task import Context, Evaluation, Task
 from jumar.learner.learner import Learner
 from jumar.objectives.cross_entropy import CrossEntropy
 from jumar.objectives.dpo import Dpo
+from jumar.runs.pulse import Pulse
 from jumar.types import Batch
 
 log = logging.getLogger(__name__)
@@ -20,15 +21,16 @@ _SCORES_FILE, _SCORES_FORMAT = "reference_scores.json", 1
 
 
 class DataSource:
-    def __init__(self, feed: Feed, batch_size: int) -> None:
-        self._feed, self._size = feed, batch_size
+    def __init__(self, feed: Feed, batch_size: int, pulse: Pulse) -> None:
+        self._feed, self._size, self._pulse = feed, batch_size, pulse
 
     @property
     def finished(self) -> bool:
         return self._feed.finished
 
     def batch(self, step: int) -> Batch:
-        return Batch(self._feed.take(self._size), self._feed.metrics())
+        with self._pulse.patient():
+            return Batch(self._feed.take(self._size), self._feed.metrics())
 
     def state(self) -> dict[str, Any]:
         return self._feed.state()
@@ -43,7 +45,7 @@ class Supervised(Task):
         self._context = context
         feed = Feed(recipe, encoder_for(recipe.task, context.chat, recipe.data), context.mesh.peers)
         context.cleanup.callback(feed.close)
-        self.source, self.steps = DataSource(feed, recipe.train.batch_size), feed.steps
+        self.source, self.steps = DataSource(feed, recipe.train.batch_size, context.pulse), feed.steps
         self.objective = Dpo(recipe.dpo) if recipe.task == "dpo" else CrossEntropy()
         self._held_out, self.evaluates = Batch(feed.held_out), bool(feed.held_out)
 

@@ -10,6 +10,7 @@ from jumar.objectives.objective import Objective
 from jumar.parallel.mesh import Mesh
 from jumar.recipe.recipe import Recipe
 from jumar.runs.folder import RunFolder
+from jumar.runs.pulse import Pulse
 from jumar.runs.signals import StopRequest
 from jumar.types import Metrics, Source
 
@@ -23,8 +24,12 @@ class Context:
     assets: Assets
     chat: ChatFormat
     folder: RunFolder
-    stop: StopRequest
+    pulse: Pulse
     cleanup: ExitStack  # closes them when the job ends
+
+    @property
+    def stop(self) -> StopRequest:
+        return self.pulse.stop
 
     @property
     def is_first(self) -> bool:

@@ -1,10 +1,10 @@
 """One rank's part in `jumar train`."""
 
 import logging
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from jumar import loop
 from jumar.data.chat import ChatFormat
@@ -23,31 +23,36 @@ from jumar.models.hub import locate
 from jumar.parallel.mesh import Mesh
 from jumar.recipe.recipe import Recipe
 from jumar.runs.folder import RunFolder
-from jumar.runs.signals import StopRequest
+from jumar.runs.log import SharedLog
+from jumar.runs.pulse import Pulse
 
 log = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, mesh: Mesh, environment: dict[str, str] | None = None) -> None:
-    """`environment` has the device's variables in force, for the record."""
-    with ExitStack() as cleanup:
+def train(recipe: Recipe, mesh: Mesh, environment: dict[str, str] | None = None, pulse: Pulse | None = None) -> None:
+    """`environment` has the device's variables in force, for the record. `pulse` is what a launcher watches."""
+    pulse, shared_log = pulse or Pulse(), SharedLog(mesh.peers)
+    pulse.stop.aloud = mesh.peers.rank == 0
+    with ExitStack() as signals, pulse.patient(), shared_log.installed(), ExitStack() as cleanup:
         folder = RunFolder(Path(recipe.output).expanduser())
         mesh.peers.from_first(lambda: cleanup.enter_context(folder.claimed("train")))
         assets = Assets.load(locate(recipe.model), recipe.model)
         chat = ChatFormat(assets.tokenizer, recipe.data.template_options)
         assets.stop_also_at(chat.stop_tokens)
         kernels = choose_kernels(assets.config, mesh.device, mesh.device.dtype(recipe.model.dtype), recipe.kernels)
-        job = _Job(Context(recipe, mesh, assets, chat, folder, StopRequest(), cleanup))
+        job = _Job(Context(recipe, mesh, assets, chat, folder, pulse, cleanup), shared_log)
         if job.reporter:
             versions = {name: version(name) for name in ("jumar", "torch", "transformers")}
             machine = {"device": mesh.device.kind, "ranks": mesh.peers.size, "environment": environment or {}}
             folder.describe("train", {"versions": versions, **machine, "kernels": kernels})
+        # Until now a signal has cost no work. From here it waits, also while the job is closed.
+        signals.enter_context(pulse.stop)
         job.run()
 
 
 class _Job:
-    def __init__(self, context: Context) -> None:
-        self.context, recipe = context, context.recipe
+    def __init__(self, context: Context, shared_log: SharedLog) -> None:
+        self.context, self.shared_log, recipe = context, shared_log, context.recipe
         self.task: Task = Reinforcement(context) if recipe.is_rl else Supervised(context)
         plans = plan_models(context, self.task.objective.roles)
         self.saver = Saver(context, self.task, plans["policy"])
@@ -56,33 +61,44 @@ class _Job:
         self.learner = build_learner(recipe, context.mesh, plans, self.task.steps)
         if checkpoint:
             self.learner.restore(checkpoint.fill)
+        for trainee in self.learner.trainees.values():
+            trainee.backend.model.register_forward_hook(context.pulse.count_pass)
         self.reporter = None
         if context.is_first:
             self.reporter = Reporter(recipe, context.folder, self.saver.step, self.task.steps, context.cleanup)
             self._announce(checkpoint)
 
     def run(self) -> None:
-        task, saver = self.task, self.saver
+        task, saver, pulse = self.task, self.saver, self.context.pulse
         try:
-            with self.context.stop:
-                task.start(self.learner, saver.step)
+            self._meet()
+            task.start(self.learner, saver.step)
+            self._meet()
+            with pulse.watched():
                 self._evaluate(saver.step, saver.step == self.task.steps or task.source.finished)
-                loop.run(task.source, self.learner, task.objective, [self._after], saver.step, self._profiler)
-                saver.checkpoints.wait()
+                loop.run(task.source, self.learner, task.objective, [self._after], saver.step, self._profiled)
         except Interrupted:
             saver.save(self.learner)
             saver.checkpoints.wait()
             saved = f"Step {saver.step} is saved; the same command goes on from there." if saver.step else ""
             raise Interrupted(f"Stopped by a signal. {saved}".strip()) from None
+        saver.checkpoints.wait()
+        self.shared_log.exchange()
         self.context.mesh.peers.from_first(self._finish)
+
+    def _meet(self) -> None:
+        """Follows work that may be slow on one rank, so that the others don't wait for it in a device collective."""
+        self.shared_log.exchange()
+        if any(self.context.mesh.peers.gather(self.context.stop.raised)):
+            raise Interrupted
 
     def _after(self, step: loop.Step) -> None:
         if self.reporter:
             self.task.record(step.number)
             self.reporter.step(step.number, step.metrics)
-        self.saver.step_done(step.number, self.learner, step.last)
-        if not step.last and any(self.context.mesh.peers.gather(self.context.stop.raised)):
-            raise Interrupted
+        with self.context.pulse.patient():
+            self.saver.step_done(step.number, self.learner, step.last)
+        self._meet()
         self._evaluate(step.number, step.last)
 
     def _evaluate(self, step: int, last: bool) -> None:
@@ -93,13 +109,18 @@ class _Job:
             result = self.task.evaluate()
             if self.reporter:
                 self.reporter.evaluation(step, result)
+            self._meet()
 
-    def _profiler(self, step: int) -> AbstractContextManager[Any]:
-        if step not in self.context.recipe.profile.steps:
-            return nullcontext()
-        traces, mesh = self.context.folder.path / "profile", self.context.mesh
-        traces.mkdir(exist_ok=True)
-        return mesh.device.profiler(traces / f"step-{step}-rank-{mesh.peers.rank}.json")
+    @contextmanager
+    def _profiled(self, step: int) -> Iterator[None]:
+        context = self.context
+        with ExitStack() as profiling:
+            if step in context.recipe.profile.steps:
+                (traces := context.folder.path / "profile").mkdir(exist_ok=True)
+                trace = traces / f"step-{step}-rank-{context.mesh.peers.rank}.json"
+                profiling.enter_context(context.pulse.patient())  # writing a trace can take minutes
+                profiling.enter_context(context.mesh.device.profiler(trace))
+            yield
 
     def _announce(self, resumed: Checkpoint | None) -> None:
         recipe, mesh = self.context.recipe, self.context.mesh

@@ -5,7 +5,8 @@ import os
 import pickle
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,17 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from jumar.errors import InputError
 from jumar.learner.backends.backend import State
+from jumar.parallel.peers import GlooPeers
 from jumar.types import Alone, Peers
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-_CHECKSUM = ".crc32"
+_INDEX = "tensors/.metadata"
 
 warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
 
@@ -37,12 +40,14 @@ class Checkpoint:
             text = (path / MANIFEST).read_text(encoding="utf-8")
             self.manifest: dict[str, Any] = json.loads(text)
             version, checksum = self.manifest["format"], self.manifest.pop("crc32", None)
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{path} has no readable {MANIFEST} ({error})") from None
         if isinstance(version, int) and version > FORMAT:
             raise InputError(f"{path} has format {version}, and this Jumar reads up to {FORMAT}. Upgrade Jumar.")
         if checksum != _text_checksum(self.manifest):
             raise Damaged(f"{path / MANIFEST} has changed since it was written")
+        if outside := [name for name in self.manifest["files"] if Path(name).is_absolute() or ".." in Path(name).parts]:
+            raise InputError(f"{path / MANIFEST} lists {outside[0]}, which is outside the checkpoint.")
 
     def verify(self, peers: Peers | None = None) -> None:
         """Reads every file against its checksum, each rank a share of them."""
@@ -53,50 +58,53 @@ class Checkpoint:
             raise Damaged(f"{self.path / bad[0]} is missing or has changed since it was written")
 
     def keys(self) -> list[str]:
-        return list(self._reader.read_metadata().state_dict_metadata)
+        return list(self._reader.index.state_dict_metadata)
 
     def fill(self, state: State) -> None:
         """Reads this rank's part of each tensor, whatever layout wrote it."""
-        dcp.load(state, storage_reader=self._reader, no_dist=True)
+        with _unwrapped():
+            dcp.load(state, storage_reader=self._reader, no_dist=True)
 
     def tensor(self, key: str) -> Tensor:
-        stored: Any = self._reader.read_metadata().state_dict_metadata[key]
+        stored: Any = self._reader.index.state_dict_metadata[key]
         self.fill(state := {key: torch.empty(stored.size, dtype=stored.properties.dtype)})
         return state[key]
 
     @cached_property
     def _reader(self) -> "_Reader":
-        return _Reader(self.path / "tensors")
+        return _Reader(self.path, _read_index(self.path, self.manifest["files"]))
 
 
-class Writer(dcp.FileSystemWriter):
-    """Each rank writes its tensors and their checksums; once all have, the first seals the folder."""
-
-    def __init__(self, folder: Path, manifest: dict[str, Any], on_sealed: Callable[[], None]) -> None:
-        super().__init__(folder / "tensors", per_thread_copy_ahead=0)
-        self.folder, self.manifest, self.on_sealed = folder, manifest, on_sealed
-
-    def write_data(self, plan: Any, planner: Any) -> Any:
-        written = super().write_data(plan, planner)
-        for name in {result.storage_data.relative_path for result in written.wait()}:
-            file = self.folder / "tensors" / name
-            file.with_name(name + _CHECKSUM).write_text(str(_checksum(file)))
-        return written
-
-    def finish(self, metadata: Metadata, results: Any) -> None:
-        super().finish(metadata, results)
-        files = {}
-        for file in sorted(path for path in self.folder.rglob("*") if path.is_file() and path.suffix != _CHECKSUM):
-            note = file.with_name(file.name + _CHECKSUM)
-            files[file.relative_to(self.folder).as_posix()] = (
-                int(note.read_text()) if note.exists() else _checksum(file)
-            )
-            note.unlink(missing_ok=True)
+def write_checkpoint(folder: Path, state: State, manifest: dict[str, Any], peers: GlooPeers | Alone) -> None:
+    """A collective. Each rank writes its tensors and takes their checksums; the first then seals the folder."""
+    writer = dcp.FileSystemWriter(folder / "tensors", per_thread_copy_ahead=0)
+    group = peers.group if isinstance(peers, GlooPeers) else None
+    with _unwrapped():
+        dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
+    own: dict[str, int] | OSError
+    try:
+        files = list(folder.glob(f"tensors/__{peers.rank}_*"))
+        if peers.rank == 0:
+            files += [folder / _INDEX, *(path for path in folder.glob("assets/**/*") if path.is_file())]
+        own = {file.relative_to(folder).as_posix(): _checksum(file) for file in sorted(files)}
+        for file in files:
             flush_to_disk(file)
-        manifest = json.loads(json.dumps({"format": FORMAT, **self.manifest, "files": files}))
-        (self.folder / MANIFEST).write_text(json.dumps(manifest | {"crc32": _text_checksum(manifest)}, indent=1))
-        flush_to_disk(self.folder / MANIFEST)
-        self.on_sealed()
+    except OSError as error:
+        own = error
+    checksums: dict[str, int] = {}
+    for share in peers.gather(own):
+        if isinstance(share, OSError):
+            raise share
+        checksums |= share
+    peers.from_first(lambda: _seal(folder, {"format": FORMAT, **manifest, "files": checksums}))
+
+
+def _seal(folder: Path, manifest: dict[str, Any]) -> None:
+    _read_index(folder, manifest["files"])  # a checkpoint that could not be read again must not replace one that can
+    manifest = json.loads(json.dumps(manifest))
+    (folder / MANIFEST).write_text(json.dumps(manifest | {"crc32": _text_checksum(manifest)}, indent=1))
+    for path in (folder / MANIFEST, folder / "tensors", folder / "assets", folder):
+        flush_to_disk(path)
 
 
 def flush_to_disk(path: Path) -> None:
@@ -107,14 +115,36 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-class _Reader(dcp.FileSystemReader):
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return self._metadata
+@contextmanager
+def _unwrapped() -> Iterator[None]:
+    """torch wraps each rank's error in one that is no Exception, and so would pass every handler."""
+    try:
+        yield
+    except CheckpointException as wrapper:
+        raise next(iter(wrapper.failures.values()))[0] from None
 
-    @cached_property
-    def _metadata(self) -> Metadata:
-        with (Path(self.path) / ".metadata").open("rb") as file:
-            return _MetadataUnpickler(file).load()
+
+class _Reader(dcp.FileSystemReader):
+    def __init__(self, folder: Path, index: Metadata) -> None:
+        super().__init__(folder / "tensors")
+        self.index = index
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self.index
+
+
+def _read_index(folder: Path, checked: Collection[str]) -> Metadata:
+    try:
+        with (folder / _INDEX).open("rb") as file:
+            index = _MetadataUnpickler(file).load()
+        # torch would unpickle an entry that is not a tensor.
+        only_tensors = all(isinstance(entry, TensorStorageMetadata) for entry in index.state_dict_metadata.values())
+        files = {f"tensors/{place.relative_path}" for place in index.storage_data.values()}
+    except (pickle.UnpicklingError, EOFError, AttributeError, TypeError, FileNotFoundError) as error:
+        raise InputError(f"{folder / _INDEX} is not a checkpoint's index: {error}.") from None
+    if not only_tensors or not files <= set(checked):
+        raise InputError(f"{folder / _INDEX} lists something other than the tensors in the checkpoint's own files.")
+    return index
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -123,7 +153,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     ALLOWED = {
         "torch.distributed.checkpoint.metadata": {
             "Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "TensorStorageMetadata",
-            "BytesStorageMetadata", "ChunkStorageMetadata", "_MEM_FORMAT_ENCODING",
+            "ChunkStorageMetadata", "_MEM_FORMAT_ENCODING",
         },
         "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
         "torch.serialization": {"_get_layout"},
@@ -134,7 +164,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if name not in self.ALLOWED.get(module, ()):
-            raise InputError(f"The checkpoint's index asks for {module}.{name}, which no checkpoint needs.")
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which no checkpoint needs")
         return super().find_class(module, name)
 
 

@@ -4,18 +4,19 @@ import logging
 import re
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.api import CheckpointException
-
 from jumar.errors import InputError, JumarError
 from jumar.learner.backends.backend import State
-from jumar.learner.checkpoint import Checkpoint, Damaged, Writer, flush_to_disk
+from jumar.learner.checkpoint import Checkpoint, Damaged, flush_to_disk, write_checkpoint
 from jumar.parallel.mesh import Mesh
+from jumar.parallel.peers import FailedElsewhere, GlooPeers
+from jumar.types import Alone
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,8 @@ def saved_steps(folder: Path) -> list[Path]:
 class Checkpoints:
     def __init__(self, folder: Path, mesh: Mesh, keep: int) -> None:
         self.folder, self.mesh, self.keep = folder, mesh, keep
+        # The background thread has a channel of its own, since calls on one must come in the same order everywhere.
+        self._writers = GlooPeers() if mesh.peers.size > 1 else Alone()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
 
@@ -37,7 +40,7 @@ class Checkpoints:
         peers, damaged = self.mesh.peers, {}
         for path in reversed(peers.from_first(self._tidy)):
             try:
-                checkpoint = Checkpoint(path)
+                checkpoint = peers.from_first(partial(Checkpoint, path))
                 checkpoint.verify(peers)
             except Damaged as error:
                 damaged[path] = error
@@ -57,13 +60,12 @@ class Checkpoints:
     def save(self, step: int, state: State, manifest: dict[str, Any], write_assets: Callable[[Path], None]) -> None:
         """Returns once the tensors are copied to host memory."""
         self.wait()
-        partial = self.folder / f".step-{step}.partial"
-        try:
-            self.mesh.peers.from_first(lambda: (partial.mkdir(parents=True), write_assets(partial / "assets")))
-        except Exception as error:
-            raise self._failed(step, partial, error) from error
         staged = {key: tensor.detach().to("cpu", copy=True) for key, tensor in state.items()}
-        self._writing = self._thread.submit(self._write, step, staged, partial, {"step": step, **manifest})
+        hidden = self.folder / f".step-{step}.partial"
+        # Not in the background, where the tokenizer would be in use.
+        with self._explained(step, hidden):
+            self.mesh.peers.from_first(partial(_begin, hidden, write_assets))
+        self._writing = self._thread.submit(self._write, step, staged, hidden, {"step": step, **manifest})
 
     def poll(self) -> None:
         """Raises if the save under way has failed."""
@@ -78,36 +80,48 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
-    def _write(self, step: int, state: State, partial: Path, manifest: dict[str, Any]) -> None:
-        try:
-            writer = Writer(partial, manifest, lambda: self._publish(partial, step))
-            dcp.save(state, storage_writer=writer, no_dist=True)
-        except CheckpointException as error:
-            raise self._failed(step, partial, next(iter(error.failures.values()))[0]) from None
-        except OSError as error:
-            raise self._failed(step, partial, error) from None
+    def _write(self, step: int, state: State, hidden: Path, manifest: dict[str, Any]) -> None:
+        with self._explained(step, hidden):
+            write_checkpoint(hidden, state, manifest, self._writers)
+            self._writers.from_first(lambda: self._publish(hidden, step))
 
-    def _publish(self, partial: Path, step: int) -> None:
-        partial.rename(self.path(step))
+    def _publish(self, hidden: Path, step: int) -> None:
+        hidden.rename(self.path(step))
         flush_to_disk(self.folder)
         for old in saved_steps(self.folder)[: -self.keep]:
-            shutil.rmtree(old.rename(_unused(old, ".")))
+            try:
+                shutil.rmtree(old.rename(_unused(old, ".")))
+            except OSError as error:
+                log.warning("%s could not be deleted: %s.", old, error.strerror)
 
-    def _failed(self, step: int, partial: Path, cause: BaseException) -> JumarError:
-        free = shutil.disk_usage(self.folder.parent).free
-        shutil.rmtree(partial, ignore_errors=True)
-        # torch reports a full disk as a fault of its own writer.
-        reason = "the disk is full" if free < 1 << 20 else str(cause.__context__ or cause).splitlines()[0]
-        earlier = saved_steps(self.folder)
-        kept = (
-            f"{earlier[-1]} is intact, and the same command resumes from it." if earlier else "There is no earlier one."
-        )
-        return JumarError(f"The checkpoint of step {step} could not be written: {reason}. {kept}")
+    @contextmanager
+    def _explained(self, step: int, hidden: Path) -> Iterator[None]:
+        try:
+            yield
+        except FailedElsewhere:
+            raise
+        except Exception as error:
+            if self.mesh.peers.size > 1 and "gloo" in str(error):  # a rank is gone, which is not the disk's fault
+                raise
+            # torch reports a full disk as a fault of its own writer.
+            full = shutil.disk_usage(self.folder.parent).free < 1 << 20
+            reason = "the disk is full" if full else (str(error.__context__ or error) or repr(error)).splitlines()[0]
+            if self.mesh.peers.rank == 0:
+                shutil.rmtree(hidden, ignore_errors=True)
+            kept = "There is no earlier one."
+            if earlier := saved_steps(self.folder):
+                kept = f"{earlier[-1]} is intact, and the same command resumes from it."
+            raise JumarError(f"The checkpoint of step {step} could not be written: {reason}. {kept}") from error
 
     def _tidy(self) -> list[Path]:
         for leftover in self.folder.glob(".step-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         return saved_steps(self.folder)
+
+
+def _begin(hidden: Path, write_assets: Callable[[Path], None]) -> None:
+    hidden.mkdir(parents=True)
+    write_assets(hidden / "assets")
 
 
 def _unused(path: Path, prefix: str) -> Path:

@@ -1,9 +1,11 @@
 """The ranks' CPU channel."""
 
+import pickle
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from jumar.errors import JumarError
@@ -12,6 +14,7 @@ T = TypeVar("T")
 
 # A wait here may rightly last hours. The launcher, which can tell slow from stuck, is what ends a hung job.
 PATIENCE = timedelta(days=365)
+_SIZE, _BODY = 0, 1  # the two parts of a message
 
 
 class FailedElsewhere(JumarError):
@@ -32,11 +35,12 @@ class GlooPeers:
 
     def from_first(self, compute: Callable[[], T]) -> T:
         if self.rank:
-            dist.broadcast_object_list(received := [None], 0, self.group)
-            result, error = received[0]  # type: ignore[misc]
-            if error:
-                raise error
-            return result
+            received: list[Any] = [None]
+            dist.broadcast_object_list(received, 0, self.group)
+            theirs, failure = received[0]
+            if failure:
+                raise failure
+            return theirs
         try:
             result = compute()
         except Exception as error:
@@ -46,3 +50,21 @@ class GlooPeers:
             raise
         dist.broadcast_object_list([(result, None)], 0, self.group)
         return result
+
+
+class Mail:
+    """Messages between two ranks, at any time. One thread may send while another receives. Making one is collective."""
+
+    def __init__(self) -> None:
+        self._group = dist.new_group(backend="gloo", timeout=PATIENCE)
+
+    def send(self, rank: int, message: Any) -> None:
+        body = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
+        dist.send(torch.tensor([len(body)]), rank, self._group, tag=_SIZE)
+        dist.send(body, rank, self._group, tag=_BODY)
+
+    def receive(self, rank: int | None = None) -> Any:
+        """The next message from that rank, or from any."""
+        sender = dist.recv(size := torch.zeros(1, dtype=torch.int64), rank, self._group, tag=_SIZE)
+        dist.recv(body := torch.empty(int(size), dtype=torch.uint8), sender, self._group, tag=_BODY)
+        return pickle.loads(body.numpy().tobytes())

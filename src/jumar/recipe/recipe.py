@@ -8,6 +8,7 @@ from jumar.recipe.algorithm import AlgorithmOptions
 from jumar.recipe.data import DataOptions
 from jumar.recipe.env import EnvMixture
 from jumar.recipe.kernels import KernelOptions
+from jumar.recipe.launch import LaunchOptions
 from jumar.recipe.model import ModelOptions
 from jumar.recipe.parallel import ParallelOptions
 from jumar.recipe.reward import GradingOptions, RewardOptions
@@ -29,6 +30,7 @@ class Recipe(Section):
     train: TrainOptions = TrainOptions()
     optimizer: OptimizerOptions = OptimizerOptions()
     parallel: ParallelOptions = ParallelOptions()
+    launch: LaunchOptions = LaunchOptions()
     kernels: KernelOptions = KernelOptions()
     dpo: DpoOptions = DpoOptions()
     rollout: RolloutOptions = RolloutOptions()

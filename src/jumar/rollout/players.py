@@ -19,6 +19,7 @@ class View:
     new: int  # how many of its last messages follow this player's previous reply; all, for a prompt of its own
     tools: list[Message] | None = None
     tokens: Tokens | None = None  # the chat, if it is already rendered
+    group: int = 0  # its place among the groups in play
 
 
 class Player(Protocol):
@@ -41,7 +42,8 @@ class ModelPlayer:
         if room < 1:
             return None
         self._turns += 1
-        request = replace(self._settings, tokens=prompt, max_new_tokens=room, seed=derive_seed(self._seed, self._turns))
+        seed = derive_seed(self._seed, self._turns)
+        request = replace(self._settings, tokens=prompt, max_new_tokens=room, seed=seed, route=view.group)
         completion = await self._sampler.generate(request)
 
         if sample is None:

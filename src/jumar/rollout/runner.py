@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from jumar.errors import EpisodeError, InputError
 from jumar.rollout.episode import Episode, Group
@@ -22,8 +23,8 @@ async def play_groups(problems: list[Problem], size: int, new_player: NewPlayer,
     try:
         async with asyncio.TaskGroup() as running:
             tasks = [
-                [running.create_task(play(problem, new_player, derive_seed(seed, number, i))) for i in range(size)]
-                for number, problem in enumerate(problems)
+                [running.create_task(play(problem, new_player, derive_seed(seed, n, i), n)) for i in range(size)]
+                for n, problem in enumerate(problems)
             ]
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
@@ -34,11 +35,11 @@ async def play_groups(problems: list[Problem], size: int, new_player: NewPlayer,
     return groups
 
 
-async def play(problem: Problem, new_player: NewPlayer, seed: int) -> Episode:
+async def play(problem: Problem, new_player: NewPlayer, seed: int, group: int = 0) -> Episode:
     episode = Episode(problem.origin, problem.tag)
     session = problem.open()
     try:
-        await _take_turns(episode, problem, session, new_player(session, seed))
+        await _take_turns(episode, problem, session, new_player(session, seed), group)
     except EpisodeError as error:
         episode.error = str(error)
     finally:
@@ -47,7 +48,7 @@ async def play(problem: Problem, new_player: NewPlayer, seed: int) -> Episode:
     return episode
 
 
-async def _take_turns(episode: Episode, problem: Problem, session: Session, player: Player) -> None:
+async def _take_turns(episode: Episode, problem: Problem, session: Session, player: Player, group: int) -> None:
     observation = await session.reset(problem.seed)
     tools = observation.tools
     episode.messages += observation.messages
@@ -57,7 +58,7 @@ async def _take_turns(episode: Episode, problem: Problem, session: Session, play
             view = View(chat, len(chat), tools)
         else:
             view = View(episode.messages, len(observation.messages), tools, None if episode.turns else problem.tokens)
-        turn = await player.act(view)
+        turn = await player.act(replace(view, group=group))
         if turn is None:
             if not episode.turns:
                 raise InputError(f"{problem.origin}: the first prompt leaves no room in data.max_length. Raise it.")

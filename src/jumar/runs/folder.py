@@ -6,14 +6,17 @@ import math
 import os
 import re
 import socket
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from jumar.errors import InputError
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 MARKER = "run.json"
@@ -29,17 +32,17 @@ class RunFolder:
     def claimed(self, command: str) -> Iterator[None]:
         """Holds the folder for this process. The system lets go of a dead one's lock."""
         self._check_ours(command)
-        lock, holder = FileLock(self.path / ".lock", timeout=0), self.path / ".holder"
+        self.create()
+        lock, holder, handler = FileLock(self.path / ".lock", timeout=0), self.path / ".holder", _Notes(self)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout:
             who = f" ({holder.read_text()})" if holder.exists() else ""
             raise InputError(f"Another run is writing to {self.path}{who}. Stop it, or set another output.") from None
+        except NotImplementedError:
+            log.warning("%s can't be locked on this file system, so nothing keeps a second run out.", self.path)
         except OSError as error:
-            raise InputError(f"Can't write to the output folder {self.path}: {error.strerror}.") from None
-        handler = logging.FileHandler(self.path / "log.txt", encoding="utf-8", errors="replace", delay=True)
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+            raise self._unwritable(error) from None
         try:
             holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
             if not (self.path / MARKER).exists():
@@ -48,9 +51,20 @@ class RunFolder:
             yield
         finally:
             logging.getLogger("jumar").removeHandler(handler)
-            handler.close()
             holder.unlink(missing_ok=True)
             lock.release()
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def note(self, level: str, text: str) -> None:
+        """Adds to the run's log, if it can: the terminal has the same text, and a full disk its own message."""
+        if (self.path / MARKER).exists():
+            with suppress(OSError), (self.path / "log.txt").open("a", encoding="utf-8", errors="replace") as file:
+                file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {level} {text}\n")
 
     def describe(self, command: str, facts: dict[str, Any]) -> None:
         self.write(MARKER, json.dumps({"format": FORMAT, "command": command, **facts}, indent=2))
@@ -62,6 +76,8 @@ class RunFolder:
         for file in [*self.path.glob("rollouts/step-*.jsonl"), *self.path.glob("evals/step-*")]:
             if (number := re.fullmatch(r"step-(\d+)", file.stem)) and (int(number[1]) > step or step == 0):
                 file.unlink()
+        if step == 0:  # they may be another model's
+            (self.path / "reference_scores.json").unlink(missing_ok=True)
 
     def log(self, metrics: dict[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
@@ -92,6 +108,9 @@ class RunFolder:
             os.fsync(file.fileno())
         partial.replace(path)
 
+    def _unwritable(self, error: OSError) -> InputError:
+        return InputError(f"Can't write to the output folder {self.path}: {error.strerror}.")
+
     def _check_ours(self, command: str) -> None:
         marker = self.path / MARKER
         if not marker.exists():
@@ -107,6 +126,15 @@ class RunFolder:
             raise InputError(f"{self.path} was written by a newer Jumar. Upgrade, or set another output.")
         if made_by == "train" != command:
             raise InputError(f"{self.path} holds a training run, which `jumar {command}` would overwrite. Set output.")
+
+
+class _Notes(logging.Handler):
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._folder.note(record.levelname, record.getMessage())
 
 
 def _json_line(fields: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """Which changes to a recipe leave it the same run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,7 +10,7 @@ from jumar.recipe.recipe import Recipe
 
 # Speed, memory, length and reporting. Files may move, since their contents are compared instead.
 FREE_KEYS = (
-    "output", "device", "parallel", "kernels", "tracking", "profile", "grading",
+    "output", "device", "parallel", "launch", "kernels", "tracking", "profile", "grading",
     "model.path", "model.hub", "model.export_dtype", "model.trust_remote_code",
     "data.train.*.path", "data.eval", "data.max_overlong", "data.max_unreadable",
     "train.steps", "train.epochs", "train.micro_tokens", "train.share_prefixes", "train.recompute",
@@ -22,12 +22,11 @@ FREE_KEYS = (
 
 def check_same_run(saved: dict[str, Any], recipe: Recipe) -> None:
     # Through today's types, so that a key added since then has its default.
-    before, now = (dict(_leaves(_comparable(each))) for each in (validate(saved), recipe))
+    before, now = (settings(each, FREE_KEYS) for each in (validate(saved), recipe))
     changes = [
         f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
         for key in sorted(before.keys() | now.keys())
         if before.get(key) != now.get(key)
-        and not any(fnmatchcase(key, free) or fnmatchcase(key, f"{free}.*") for free in FREE_KEYS)
     ]
     if changes:
         raise InputError(
@@ -36,10 +35,18 @@ def check_same_run(saved: dict[str, Any], recipe: Recipe) -> None:
         )
 
 
-def _comparable(recipe: Recipe) -> dict[str, Any]:
+def settings(recipe: Recipe, without: Sequence[str]) -> dict[str, Any]:
+    """Every value by its dotted key, except the keys and blocks that match a pattern."""
     fields = public_fields(recipe)
-    fields["data"]["train"] = [entry.model_dump() for entry in recipe.data.entries("train")]
-    return fields
+    fields["data"] |= {
+        "train": [entry.model_dump() for entry in recipe.data.entries("train")],
+        "eval": [entry.model_dump() for entry in recipe.data.entries("eval")],
+    }
+    return {
+        key: value
+        for key, value in _leaves(fields)
+        if not any(fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*") for pattern in without)
+    }
 
 
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,15 +1,21 @@
 import os
 import signal
 import threading
+import time
+from contextlib import suppress
 from types import FrameType
 from typing import Any
+
+# Wrappers such as `timeout` pass on a Ctrl-C that the terminal has already delivered.
+_ECHO_SECONDS = 0.5
 
 
 class StopRequest:
     """Turns SIGTERM and Ctrl-C into a flag, so that the run can save first. A second Ctrl-C stops it at once."""
 
-    def __init__(self) -> None:
-        self.raised = False
+    def __init__(self, aloud: bool = True) -> None:
+        self.aloud, self.raised = aloud, False
+        self._raised_at = 0.0
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "StopRequest":
@@ -22,9 +28,23 @@ class StopRequest:
             signal.signal(number, handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if self.raised and number == signal.SIGINT:
-            raise KeyboardInterrupt
         if not self.raised:
-            # Not through logging, whose lock the interrupted code may hold.
-            os.write(2, b"\nSaving, then stopping. Press Ctrl-C again to stop without saving.\n")
-        self.raised = True
+            self.raised, self._raised_at = True, time.monotonic()
+            if self.aloud:
+                _write(2, "\nStopping as soon as no work is lost. Press Ctrl-C again to stop at once.\n")
+        elif number == signal.SIGINT and time.monotonic() - self._raised_at > _ECHO_SECONDS:
+            # A run survives being killed at any moment, whereas unwinding would wait for a save under way.
+            show_cursor()
+            os._exit(128 + number)
+
+
+def show_cursor() -> None:
+    """A progress bar that is killed leaves it hidden."""
+    if os.isatty(1):
+        _write(1, "\x1b[?25h")
+
+
+def _write(descriptor: int, text: str) -> None:
+    """Not through logging or print, whose locks the interrupted code may hold."""
+    with suppress(OSError):  # in `jumar train | tee`, Ctrl-C has ended the reader
+        os.write(descriptor, text.encode())

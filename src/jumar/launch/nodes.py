@@ -1,0 +1,171 @@
+"""How the nodes' launchers meet and keep one another informed, through a key-value store on node 0."""
+
+import ipaddress
+import json
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import psutil
+import torch.distributed as dist
+
+from jumar.errors import InputError, JumarError
+from jumar.launch.place import Place
+from jumar.launch.verdict import Crash
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+JOIN_SECONDS = 1800
+_PART_SECONDS = 15
+
+
+class Nodes:
+    """Making one returns when all have joined."""
+
+    def __init__(self, place: Place, patience: float) -> None:
+        self._place, self._patience = place, patience
+        self.hosts = [socket.gethostname()]
+        self._store: dist.Store = dist.HashStore()
+        if place.master:
+            self._join(*place.master)
+
+    def post(self, key: str, value: Any) -> None:
+        self._ask(lambda: self._store.set(key, json.dumps(value)))
+
+    def read(self, key: str) -> Any:
+        """None until it is posted."""
+        return self._ask(lambda: json.loads(self._store.get(key)) if self._store.check([key]) else None)
+
+    def statuses(self) -> list[Any]:
+        """What each node last posted as `status/NODE`."""
+        keys = [f"status/{node}" for node in range(self._place.nodes)]
+        return [json.loads(text) for text in self._ask(lambda: self._store.multi_get(keys))]
+
+    def part(self) -> None:
+        """Node 0 stays a little, until the others have heard its last word."""
+        deadline = time.monotonic() + _PART_SECONDS
+        with suppress(Crash):
+            parted = self._ask(lambda: self._store.add("parted", 1))
+            while self._place.node == 0 and parted < self._place.nodes and time.monotonic() < deadline:
+                time.sleep(0.05)
+                parted = self._ask(lambda: self._store.add("parted", 0))
+
+    def _join(self, address: str, port: int) -> None:
+        place, deadline = self._place, time.monotonic() + JOIN_SECONDS
+        listener = _listen(address, port) if place.hosts_store else None
+        _wait_for_master(address, port, deadline)
+        self._store = connect(place, "launchers", listener)
+        if self._ask(lambda: self._store.add(f"claims/{place.node}", 1)) > 1:
+            raise InputError(f"Another node has already joined with NODE_RANK={place.node}. Give each its own.")
+        self.post(f"status/{place.node}", None)
+        self.post(f"node/{place.node}", [self.hosts[0], place.nodes, place.ranks])
+        if place.node == 0:
+            self.post("roll", self._call_roll(deadline))
+        while (roll := self.read("roll")) is None:
+            time.sleep(0.1)
+        self.hosts, status, message = roll
+        if status:
+            self.part()
+            raise (InputError if status == InputError.exit_status else JumarError)(message)
+
+    def _call_roll(self, deadline: float) -> tuple[list[str], int, str]:
+        """The hosts, or else an exit status and its message."""
+        place, hosts, remind = self._place, list[str](), time.monotonic() + 30
+        while (node := len(hosts)) < place.nodes:
+            if found := self.read(f"node/{node}"):
+                host, nodes, ranks = found
+                if (nodes, ranks) != (place.nodes, place.ranks):
+                    ours = f"node 0 has {place.nodes} and {place.ranks}"
+                    return [], 2, f"Node {node} ({host}) has NNODES={nodes} and {ranks} rank(s) a node, but {ours}."
+                hosts.append(host)
+            elif time.monotonic() > deadline:
+                return [], 1, f"Node {node} has not joined in {JOIN_SECONDS // 60} minutes. See its own output."
+            else:
+                if time.monotonic() > remind:
+                    log.info("Waiting for node %d to join.", node)
+                    remind += 120
+                time.sleep(0.1)
+        return hosts, 0, ""
+
+    def _ask(self, call: Callable[[], T]) -> T:
+        if not self._place.master:
+            return call()
+        # In a thread, since a call to a host that has vanished never returns.
+        answer: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                answer.set_result(call())
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            return answer.result(self._patience)
+        except (TimeoutError, RuntimeError):
+            raise Crash(f"Node 0 ({self._place.master[0]}) is lost: its launcher no longer answers.") from None
+
+
+def connect(place: Place, room: str, listener: int | None = None) -> dist.Store:
+    """A part of node 0's store. With `listener`, this process serves it."""
+    assert place.master
+    timeout = timedelta(seconds=JOIN_SECONDS)
+    store = dist.TCPStore(*place.master, None, bool(listener), timeout, False, master_listen_fd=listener)
+    # torchrun's store outlives its own restarts.
+    return dist.PrefixStore(f"jumar/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{room}", store)
+
+
+def interface_towards(master: tuple[str, int] | None) -> str | None:
+    """The network interface for gloo, which would otherwise trust the host's name, often an alias of loopback."""
+    address = "127.0.0.1"
+    if master:
+        family, _, _, _, target = socket.getaddrinfo(*master, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)  # looks up the route, and sends nothing
+            address = probe.getsockname()[0]
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if any(entry.address == address for entry in own)), None)
+
+
+def _listen(address: str, port: int) -> int:
+    """On loopback alone, if that is where the nodes meet."""
+    try:
+        if _is_loopback(address):
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            return socket.create_server((address, port), family=family, backlog=4096).detach()
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        return socket.create_server(("", port), family=family, backlog=4096, dualstack_ipv6=both).detach()
+    except OSError as error:
+        raise InputError(f"Node 0 can't listen on port {port}: {error.strerror}. Set another MASTER_PORT.") from None
+
+
+def _is_loopback(address: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(address).is_loopback
+    return address == "localhost"
+
+
+def _wait_for_master(address: str, port: int, deadline: float) -> None:
+    """torch's own wait can't be interrupted, and fills the log."""
+    remind = time.monotonic() + 30
+    while True:
+        try:
+            return socket.create_connection((address, port), timeout=10).close()
+        except OSError as error:
+            fault = f"Node 0 does not answer at {address}:{port} ({error})"
+        if time.monotonic() > deadline:
+            raise JumarError(f"{fault}. Check MASTER_ADDR, MASTER_PORT and the firewall.")
+        if time.monotonic() > remind:
+            log.info("%s. Still waiting.", fault)
+            remind += 120
+        time.sleep(0.2)

@@ -1,0 +1,118 @@
+"""From what each rank last said to whether the job has ended, and why."""
+
+import re
+import signal
+from collections import Counter
+from dataclasses import dataclass, field
+
+from jumar.errors import JumarError
+
+# The first failure is seldom the only one. Its cause gets this many seconds to show itself.
+SETTLE, SETTLE_AN_ECHO = 3.0, 15.0
+STOPPED = "Stopped by a signal. The same command goes on from the last checkpoint."
+_LOST_A_PEER = re.compile(r"Connection (closed|reset|refused)|Broken pipe|remote process exited|Socket closed")
+
+
+class Crash(JumarError):
+    """A rank died, hung or raised an unexpected error. Unlike with other failures, a restart may help."""
+
+
+@dataclass
+class Verdict:
+    status: int  # the exit status
+    message: str = ""
+    crash: bool = False
+
+
+@dataclass
+class RankState:
+    """Times are ages in seconds, since the nodes' clocks may differ."""
+
+    rank: int
+    host: str
+    silent: float = 0.0
+    stalled: float = 0.0  # since it last made progress, unless its work may take any time
+    waiting: bool = False  # for its peers, on the CPU channel
+    stopping: bool = False
+    passes: int = 0
+    stack: list[str] = field(default_factory=list)
+    ended: float | None = None
+    outcome: Verdict | None = None  # its own last word
+    exit_code: int | None = None
+
+    def __str__(self) -> str:
+        return f"Rank {self.rank} on {self.host}"
+
+
+def judge(ranks: list[RankState], hang_seconds: float) -> Verdict | None:
+    """None while the job goes on."""
+    failed = sorted((rank for rank in ranks if _has_failed(rank)), key=_blame)
+    running = [rank for rank in ranks if rank.ended is None]
+    if not failed:
+        return _hang(running, hang_seconds) if running else Verdict(0)
+    first = failed[0]
+    if running and max(rank.ended or 0.0 for rank in failed) < (SETTLE_AN_ECHO if _is_echo(first) else SETTLE):
+        return None
+    if _is_echo(first) and (lost := [rank for rank in running if rank.silent > SETTLE_AN_ECHO - SETTLE]):
+        return Verdict(1, f"{lost[0]} is lost: its node stopped answering, and its connections closed.", crash=True)
+    return _failure(first, failed)
+
+
+def _has_failed(rank: RankState) -> bool:
+    return rank.outcome.status != 0 if rank.outcome else rank.ended is not None
+
+
+def _is_echo(rank: RankState) -> bool:
+    return bool(rank.outcome and _LOST_A_PEER.search(rank.outcome.message.partition("\n")[0]))
+
+
+def _blame(rank: RankState) -> tuple[bool, bool, float]:
+    """A sudden death first, then the earliest error; losing a peer is only ever a consequence."""
+    return rank.outcome is not None, _is_echo(rank), -(rank.ended or 0.0)
+
+
+def _failure(first: RankState, failed: list[RankState]) -> Verdict:
+    if first.outcome is None:
+        code = first.exit_code or 0
+        if code == -signal.SIGTERM:  # before the first step, when there is nothing to save
+            return Verdict(1, STOPPED)
+        how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
+        return Verdict(1, f"{first} {how}.{hint}{_where(first, 'It was last seen at')}", crash=True)
+    outcome = first.outcome
+    if not outcome.crash and any(rank.rank == 0 and rank.outcome == outcome for rank in failed):
+        return outcome
+    return Verdict(outcome.status, f"{first} failed: {outcome.message}", outcome.crash)
+
+
+def _hang(running: list[RankState], seconds: float) -> Verdict | None:
+    if silent := [rank for rank in running if rank.silent > seconds]:
+        culprit, what = max(silent, key=lambda rank: rank.silent), "has not answered"
+    else:
+        busy = [rank for rank in running if not rank.waiting]
+        if not any(rank.stalled > seconds for rank in busy) and not all(rank.stalled > seconds for rank in running):
+            return None
+        # Ranks that wait inside a device collective look stalled too, but they are further on, and alike.
+        alike = Counter(_line(rank) for rank in running)
+        culprit = min(
+            (rank for rank in busy or running if rank.stalled > seconds / 2),
+            key=lambda rank: ("torch/distributed" in _line(rank), rank.passes, alike[_line(rank)]),
+        )
+        what = "has made no progress"
+    others: dict[str, list[str]] = {}
+    for rank in running:
+        if rank is not culprit:
+            others.setdefault(_line(rank), []).append(str(rank.rank))
+    message = f"{culprit} hangs: it {what} for {seconds:g} s (launch.hang_seconds).{_where(culprit, 'Its stack')}"
+    for line, numbers in others.items():
+        more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
+        message += f"\nRank {', '.join(numbers[:8])}{more}: {line}"
+    return Verdict(1, message, crash=True)
+
+
+def _line(rank: RankState) -> str:
+    return rank.stack[-1] if rank.stack else "starting"
+
+
+def _where(rank: RankState, title: str) -> str:
+    return "\n  ".join([f"\n{title}:", *rank.stack]) if rank.stack else ""

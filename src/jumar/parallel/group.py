@@ -1,0 +1,36 @@
+"""Forms the job's process group."""
+
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from jumar.devices.device import Device
+from jumar.errors import JumarError
+from jumar.parallel.peers import GlooPeers
+from jumar.types import Peers
+
+# Long, so that the launcher finds a hang first: a timeout names a rank that waited, not the one at fault.
+_TIMEOUT = timedelta(hours=2)
+
+
+def join_group(device: Device, store: dist.Store, rank: int, size: int) -> GlooPeers:
+    dist.init_process_group(device.collectives, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+    return GlooPeers()
+
+
+def check_collective(device: Device, peers: Peers) -> None:
+    """Sums one number from each rank over the devices' own links."""
+    hosts = peers.gather(socket.gethostname())
+    marks = torch.zeros(peers.size)
+    marks[peers.rank] = peers.rank + 1
+    marks = marks.to(device.torch)
+    dist.all_reduce(marks)
+    wrong = [rank for rank, mark in enumerate(marks.tolist()) if mark != rank + 1]
+    for rank, senders in enumerate(peers.gather(wrong)):
+        if senders:
+            raise JumarError(
+                f"A trial {device.collectives} all-reduce went wrong: rank {rank} on {hosts[rank]} did not get the "
+                f"number of rank {senders[0]} on {hosts[senders[0]]}. Run `jumar doctor` on both."
+            )

@@ -1,0 +1,60 @@
+"""Where Jumar's log goes: to the terminal, once for the whole job."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from warnings import catch_warnings
+
+from jumar.types import Peers
+
+_LOGGER = logging.getLogger("jumar")
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        # sys.stderr is looked up each time, since the progress bar replaces it.
+        with suppress(BrokenPipeError):
+            print(label + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def show_log() -> None:
+    _LOGGER.setLevel(logging.INFO)
+    if not any(isinstance(handler, _Terminal) for handler in _LOGGER.handlers):
+        _LOGGER.addHandler(_Terminal())
+
+
+class SharedLog(logging.Handler):
+    """The first rank logs as usual. The others keep their warnings, and it repeats those that it did not give."""
+
+    def __init__(self, peers: Peers) -> None:
+        super().__init__(logging.WARNING)
+        self._peers = peers
+        self._texts: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._texts.append(record.getMessage())
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        handlers, first = _LOGGER.handlers, self._peers.rank == 0
+        _LOGGER.handlers = [*handlers, self] if first else [self]
+        try:
+            with catch_warnings(action=None if first else "ignore"):
+                yield
+        except Exception as error:
+            for text in [] if first else self._texts:
+                error.add_note(f"Earlier warning: {text}")
+            raise
+        finally:
+            _LOGGER.handlers = handlers
+
+    def exchange(self) -> None:
+        """A collective."""
+        texts, self._texts = self._texts, []
+        first, *others = self._peers.gather(texts)
+        if self._peers.rank == 0:
+            for text in dict.fromkeys(text for theirs in others for text in theirs if text not in first):
+                ranks = [str(rank) for rank, theirs in enumerate(others, 1) if text in theirs]
+                _LOGGER.warning("Rank %s%s: %s", ", ".join(ranks[:8]), " and others" * (len(ranks) > 8), text)

@@ -1,0 +1,64 @@
+"""What a rank shows of its progress, so that the launcher can tell slow from stuck."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from jumar.parallel import peers
+from jumar.runs.signals import StopRequest
+
+_PACKAGE = str(Path(__file__).parents[1])
+_DEEPEST = 40
+
+
+class Pulse:
+    def __init__(self) -> None:
+        self.stop = StopRequest()
+        self._passes = self._phases = 0
+        self._progress: Callable[[], int | None] = lambda: 0
+        self._mark: Any = None
+        self._marked_at = time.monotonic()
+
+    def count_pass(self, *_: Any) -> None:
+        self._passes += 1
+
+    def patient(self) -> AbstractContextManager[None]:
+        """For work that may take any time, such as reading or writing files."""
+        return self.following(lambda: None)
+
+    def watched(self) -> AbstractContextManager[None]:
+        """For work that is stuck if it goes on and on with no pass through a model."""
+        return self.following(lambda: 0)
+
+    @contextmanager
+    def following(self, progress: Callable[[], int | None]) -> Iterator[None]:
+        """For work that is stuck if `progress` stays the same number. While it gives None, any time is allowed."""
+        outer, self._progress = self._progress, progress
+        try:
+            yield
+        finally:
+            self._progress = outer
+            self._phases += 1
+
+    def reading(self) -> dict[str, Any]:
+        """Taken from another thread."""
+        frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        places = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
+        waiting = next((file for file, _, _ in places if file.startswith(_PACKAGE)), None) == peers.__file__
+        progress, now = self._progress(), time.monotonic()
+        if (mark := (self._passes, self._phases, progress, waiting)) != self._mark or (
+            progress is None and not waiting
+        ):
+            self._mark, self._marked_at = mark, now
+        return {
+            "stalled": now - self._marked_at,
+            "waiting": waiting,
+            "stopping": self.stop.raised,
+            "passes": self._passes,
+            "stack": [f"{file}:{line} in {name}" for file, line, name in reversed(places[:_DEEPEST])],
+        }
