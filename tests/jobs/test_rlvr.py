@@ -89,7 +89,7 @@ def test_a_step_can_be_worked_out_again_from_its_dump(rlvr, sampling):
     "setting",
     [
         "algorithm=grpo",
-        "algorithm={name: ppo, minibatches: 2, kl: {weight: 0.001, into: reward, target: 1}, critic: {warmup_steps: 1}}",
+        "algorithm={name: ppo, minibatches: 2, kl: {weight: 1e-3, into: reward, target: 1}, critic: {warmup_steps: 1}}",
         "model.lora={rank: 8}",
     ],
 )

@@ -9,7 +9,6 @@ from jumar.jobs.samplers import built_in_sampler
 from jumar.models.assets import Assets, check_context
 from jumar.models.blueprint import Blueprint
 from jumar.models.fused import choose_kernels
-from jumar.models.fused import choose_kernels
 from jumar.models.hub import locate
 from jumar.recipe.model import ModelOptions
 from jumar.recipe.recipe import Recipe
@@ -37,7 +36,6 @@ class FrozenModel:
 
     def serve(self, recipe: Recipe, cleanup: ExitStack, memory_share: float = 1.0) -> Sampler:
         device = pick_device(recipe.device)
-        choose_kernels(self.assets.config, device, device.dtype(recipe.model.dtype), recipe.kernels)
         dtype = device.dtype(recipe.model.dtype)
         choose_kernels(self.assets.config, device, dtype, recipe.kernels)
         model = self.blueprint.load(device.torch, dtype)
