@@ -21,6 +21,7 @@ BACKENDS = [
     layout(2, backend="ddp"),
     *(layout(2, backend="deepspeed", zero_stage=stage) for stage in (1, 2, 3)),
 ]
+FULLY_SHARDED = [*BACKENDS[:2], BACKENDS[-1]]
 OFFLOADED = [
     layout(2, offload=True),
     *(layout(2, backend="deepspeed", zero_stage=stage, offload=True) for stage in (1, 2, 3)),

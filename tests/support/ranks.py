@@ -16,6 +16,7 @@ _PRELOADED = [
     "torch.distributed.checkpoint",
     "transformers.models.qwen3.modeling_qwen3",
     "transformers.models.qwen3_moe.modeling_qwen3_moe",
+    "torch._dynamo",
     "peft",
     "deepspeed",
 ]

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from jumar.learner.backends.sharded import Sharded, chunk, distributed
 
@@ -19,7 +19,8 @@ class Flat(Sharded):
         return distributed(self._as_rows(name, piece).cpu(), self.blueprint.shapes[name], self.grid, _BY_ROWS)
 
     def _take_back(self, name: str, piece: Tensor, whole: Tensor) -> None:
-        piece.copy_(self._trade(whole.to_local().flatten(), self._rows(name), self._runs[name]))  # type: ignore[attr-defined]
+        assert isinstance(whole, DTensor)
+        piece.copy_(self._trade(whole.to_local().flatten(), self._rows(name), self._runs[name]))
 
     def _note_runs(self, pieces: dict[str, Tensor]) -> None:
         """Learns every rank's run of each weight. Runs follow one another in rank order."""

@@ -1,12 +1,15 @@
 """DeepSpeed's ZeRO stages. It cuts and moves weights and gradients; clipping and AdamW stay the learner's own."""
 
+import io
 import logging
 import os
+from contextlib import redirect_stdout
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from jumar.learner.backends.flat import Flat
 from jumar.learner.backends.sharded import chunk
@@ -26,9 +29,9 @@ class Zero(Flat):
         self.model = self._build()
         self._parameters: dict[str, Any] = self.model.stock_parameters()
         trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
-        self._engine, *_ = self._library.initialize(
-            model=self.model, optimizer=_Idle(trained.values(), {}), config=self._config(), dist_init_required=False
-        )
+        idle = _Idle(trained.values(), {})
+        with redirect_stdout(io.StringIO()):  # it prints its memory use
+            self._engine, *_ = self._library.initialize(model=self.model, optimizer=idle, config=self._config())
         masters = {name: self._master(parameter).detach() for name, parameter in trained.items()}
         self._note_runs(self._held(masters))
         for name, master in masters.items():
@@ -89,7 +92,10 @@ class Zero(Flat):
         return parameter._hp_mapping.get_hp_fragment()
 
     def _gradient(self, parameter: Any) -> Tensor:
-        return parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group).flatten()
+        mapping = parameter._hp_mapping
+        gradient = mapping.get_lp_grad_fragment(parameter._index_in_param_group).flatten()
+        is_whole = len(gradient) == parameter.numel()  # as in stage 1 with bfloat16
+        return gradient[mapping.lp_fragment_address.start :] if is_whole else gradient
 
     def _whole_weight(self, name: str) -> Tensor:
         return self._parameters[name].detach()
@@ -138,7 +144,11 @@ class Zero3(Zero):
 
     def _config(self) -> dict[str, Any]:
         config = super()._config()
-        config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+        config["zero_optimization"] |= {
+            "stage3_param_persistence_threshold": 0,
+            "stage3_max_reuse_distance": 0,
+            "memory_efficient_linear": False,  # patches torch for good, and misses the experts; see `_pack`
+        }
         return config
 
     def _build(self) -> Decoder:
@@ -152,11 +162,17 @@ class Zero3(Zero):
         # A block is gathered whole, so that recomputing needs no more. So is the rest: the head is never called.
         for block in model.blocks:
             deepspeed.utils.set_z3_leaf_module(block, True)
+            if any(parameter.requires_grad for parameter in block.parameters()):
+                block.register_forward_pre_hook(_with_input_gradient)
         inside = {parameter for block in model.blocks for parameter in block.parameters()}
         for parameter in model.parameters():
             if parameter not in inside:
                 deepspeed.zero.register_external_parameter(model, parameter)
         return model
+
+    def _run(self, micro: MicroBatch, **options: Any) -> Scores:
+        with saved_tensors_hooks(_pack, _unpack):
+            return super()._run(micro, **options)
 
     def _held(self, masters: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: self._unpadded(parameter, parameter.ds_tensor) for name, parameter in self._parameters.items()}
@@ -174,6 +190,27 @@ class Zero3(Zero):
     def _unpadded(self, parameter: Any, piece: Tensor) -> Tensor:
         peers = self.mesh.peers
         return piece.detach()[: len(chunk(range(parameter.ds_numel), peers.size, peers.rank))]
+
+
+def _with_input_gradient(block: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """DeepSpeed takes a block's gradients when its input has one. With frozen weights below, that would be at once."""
+    hidden, *rest = inputs
+    return hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *rest
+
+
+def _pack(tensor: Tensor) -> Any:
+    """Of a weight, autograd keeps only how it was viewed. The view itself would keep the gathered copy alive."""
+    weight = tensor if tensor._base is None else tensor._base
+    if not hasattr(weight, "ds_id"):
+        return tensor.detach()
+    return weight, tensor.shape, tensor.stride(), tensor.storage_offset() - weight.storage_offset()
+
+
+def _unpack(packed: Any) -> Tensor:
+    if isinstance(packed, Tensor):
+        return packed
+    weight, shape, stride, offset = packed
+    return weight.data.as_strided(shape, stride, weight.storage_offset() + offset)
 
 
 class _Idle(torch.optim.Optimizer):
