@@ -14,7 +14,7 @@ from jumar.errors import InputError
 from jumar.kernels.attention import chain_attention
 from jumar.kernels.chains import group_chains
 from jumar.kernels.examples import Sizes
-from jumar.kernels.selection import DENSE, MOE, select_kernels
+from jumar.kernels.selection import EVERY, select_kernels
 from jumar.objectives.cross_entropy import CrossEntropy
 from jumar.parallel.mesh import Mesh
 from jumar.recipe.kernels import KernelOptions
@@ -23,12 +23,12 @@ from tests.support.npu_on_cpu import forget_selection
 from tests.support.rig import accumulated, branching_samples, learner_for
 
 SAMPLES = branching_samples()
-ALL = {operator.name for operator in DENSE + MOE}
+ALL = {operator.name for operator in EVERY}
 FUSED = {
     ("npu", torch.bfloat16): ALL,
     ("npu", torch.float32): ALL - {"moe_permute", "moe_unpermute"},
-    ("cuda", torch.bfloat16): {"attention", "rms_norm", "grouped_matmul"},
-    ("cuda", torch.float32): {"rms_norm"},
+    ("cuda", torch.bfloat16): {"attention", "full_attention", "rms_norm", "grouped_matmul"},
+    ("cuda", torch.float32): {"full_attention", "rms_norm"},
 }
 
 
@@ -43,7 +43,7 @@ def device(request, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_every_fused_kernel_agrees_with_the_reference(device, dtype):
-    verdicts = select_kernels(device, dtype, KernelOptions(), Sizes(hidden=512, inner=256), DENSE + MOE)
+    verdicts = select_kernels(device, dtype, KernelOptions(), Sizes(hidden=512, inner=256), EVERY)
     assert {verdict.operator for verdict in verdicts if verdict.fused} == FUSED[device.kind, dtype], verdicts
 
 

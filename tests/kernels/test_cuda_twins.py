@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from jumar.kernels.attention import chain_attention
+from jumar.kernels.full_attention import full_attention
 from jumar.kernels.grouped_matmul import grouped_matmul
 from jumar.kernels.rms_norm import rms_norm
 from jumar.kernels.selection import TOLERANCE
@@ -34,7 +35,9 @@ def flash_backward(grad, q, k, v, out, logsumexp, *layout, scale):
     return torch.autograd.grad(again[0], (q, k, v), grad)
 
 
-@pytest.mark.parametrize("operator", [chain_attention, rms_norm, grouped_matmul], ids=lambda operator: operator.name)
+@pytest.mark.parametrize(
+    "operator", [chain_attention, full_attention, rms_norm, grouped_matmul], ids=lambda operator: operator.name
+)
 def test_the_twin_agrees_with_the_reference_through_torchs_own_schemas(operator):
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", flash, "AutogradCPU")

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from jumar.kernels.attention import chain_attention
+from jumar.kernels.full_attention import full_attention
 from jumar.kernels.grouped_matmul import grouped_matmul
 from jumar.kernels.rms_norm import rms_norm
 from jumar.kernels.rotary import rotary
-from jumar.kernels.selection import DENSE, MOE, TOLERANCE
+from jumar.kernels.selection import EVERY, TOLERANCE
 from tests.support.npu_on_cpu import SIZES, trial_of, use_npu_kernels
 
 
@@ -54,6 +55,7 @@ def test_a_wrong_keyword_layout_or_mask_fails(mistake, message):
     [
         (chain_attention, {"heads": 258}),
         (chain_attention, {"head_size": 776}),
+        (full_attention, {"heads": 258}),
         (rotary, {"head_size": 896}),
         (rotary, {"heads": 1000}),
         (grouped_matmul, {"experts": 1025}),
@@ -68,7 +70,7 @@ def test_sizes_past_a_limit_go_to_the_reference(operator, sizes):
     assert trial.error(operator) < TOLERANCE[torch.float32]
 
 
-@pytest.mark.parametrize("operator", DENSE + MOE, ids=lambda operator: operator.name)
+@pytest.mark.parametrize("operator", EVERY, ids=lambda operator: operator.name)
 def test_no_operator_is_given_float64(operator):
     assert trial_of(operator, torch.float64).error(operator) < 1e-4
 

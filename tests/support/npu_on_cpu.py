@@ -4,7 +4,7 @@ import torch
 
 from jumar.devices.cpu import Cpu
 from jumar.kernels.examples import Sizes
-from jumar.kernels.selection import DENSE, MOE
+from jumar.kernels.selection import EVERY
 from jumar.kernels.trial import Trial
 from tests.support import npu_operators
 
@@ -13,7 +13,7 @@ SIZES = Sizes(tokens=32, keys=64, hidden=32, inner=16, heads=4, key_heads=2, hea
 
 def forget_selection(monkeypatch):
     """Or one test's fallback would let the next pass without its fused kernel."""
-    for operator in DENSE + MOE:
+    for operator in EVERY:
         monkeypatch.setattr(operator, "switched_off", set())
         monkeypatch.setattr(operator, "faults", {})
 
@@ -30,7 +30,7 @@ def record_calls(monkeypatch):
 
 def use_npu_kernels(monkeypatch):
     npu_operators.register()
-    for operator in DENSE + MOE:
+    for operator in EVERY:
         monkeypatch.setitem(operator.fused, "cpu", operator.fused["npu"])
     forget_selection(monkeypatch)
 

@@ -34,6 +34,10 @@ class Device(ABC):
         """Waits for everything that was queued."""
         torch.get_device_module(self.kind).synchronize(self.torch)
 
+    def release_memory(self) -> None:
+        """Hands back what the allocator keeps of freed tensors."""
+        getattr(torch.get_device_module(self.kind), "empty_cache", lambda: None)()
+
     def be_deterministic(self) -> None:
         torch.use_deterministic_algorithms(True, warn_only=True)
 

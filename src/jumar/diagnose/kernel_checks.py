@@ -6,13 +6,13 @@ from jumar.devices.pick import pick_device
 from jumar.diagnose.host import Finding
 from jumar.errors import JumarError
 from jumar.kernels.examples import Sizes
-from jumar.kernels.selection import DENSE, MOE, judge
+from jumar.kernels.selection import EVERY, judge
 from jumar.kernels.trial import Trial
 
 
 def check_kernels() -> Iterator[Finding]:
     device = pick_device("auto")
-    for operator in DENSE + MOE:
+    for operator in EVERY:
         trial = Trial(operator, device, device.default_dtype, Sizes.usual(device.kind))
         try:
             verdict = judge(trial, "auto")

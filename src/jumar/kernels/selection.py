@@ -11,6 +11,7 @@ from jumar.devices.device import Device
 from jumar.errors import InputError, JumarError
 from jumar.kernels.attention import chain_attention
 from jumar.kernels.examples import Sizes
+from jumar.kernels.full_attention import full_attention
 from jumar.kernels.grouped_matmul import grouped_matmul
 from jumar.kernels.moe_permute import permute, unpermute
 from jumar.kernels.operator import Operator
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 DENSE: tuple[Operator, ...] = (chain_attention, rms_norm, rotary, swiglu)
 MOE: tuple[Operator, ...] = (permute, grouped_matmul, unpermute)
+EVERY = (*DENSE, *MOE, full_attention)
 
 # Several times what rounding to the type explains.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}

@@ -16,8 +16,8 @@ from jumar.learner.backends.backend import State
 from jumar.learner.optimizer import lr_factor
 from jumar.learner.tally import Tally
 from jumar.learner.trainee import Trainee
-from jumar.models.blueprint import Role
 from jumar.models.lora import adapters_off
+from jumar.models.plan import Role
 from jumar.objectives.objective import Objective
 from jumar.recipe.train import OptimizerOptions
 from jumar.seeds import derive_seed

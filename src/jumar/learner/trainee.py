@@ -13,10 +13,8 @@ from torch import Tensor
 from jumar.learner.backends.backend import Backend
 from jumar.learner.budget import Budget
 from jumar.learner.tally import Tally
-from jumar.models.decoder import Scores
+from jumar.models.network import Scores
 from jumar.objectives.objective import Objective, Term
-from jumar.packing.microbatch import MicroBatch
-from jumar.packing.packer import pack
 from jumar.parallel.mesh import Mesh
 from jumar.types import Unit
 
@@ -31,7 +29,8 @@ class Trainee:
     def __init__(self, backend: Backend, mesh: Mesh, budget: Budget, balance_weight: float = 0.0) -> None:
         self.backend, self.mesh, self.budget, self.balance_weight = backend, mesh, budget, balance_weight
         backend.model.sequence = mesh.sequence
-        backend.model.routers.balanced = bool(balance_weight)
+        if balance_weight:
+            backend.model.report_balance()
 
     @torch.no_grad()
     def score(self, units: Sequence[Unit], temperature: float = 1.0) -> list[NDArray[np.float32]]:
@@ -74,16 +73,15 @@ class Trainee:
         self.backend.drop_gradients()
         return norm
 
-    def _micro_batches(self, units: Sequence[Unit]) -> Iterator[tuple[tuple[int, ...], MicroBatch, bool]]:
+    def _micro_batches(self, units: Sequence[Unit]) -> Iterator[tuple[tuple[int, ...], Any, bool]]:
         """This rank's share: each micro-batch, the indices of its units, and whether it is the last."""
         budget, device, ranks = self.budget, self.mesh.device.torch, self.mesh.options.sequence
-        rounds = pack(units, budget.micro_tokens * ranks, self.mesh.data_size, budget.share_prefixes)
+        rounds = self.backend.model.pack(units, budget.micro_tokens * ranks, self.mesh.data_size, budget.share_prefixes)
         for loads in rounds:
             # Decided alike on all ranks, since recomputing repeats a block's collectives.
             self.backend.model.recompute = max(load.tokens for load in loads) > budget.recompute_above * ranks
             members = loads[self.mesh.data_rank].units
-            own = [units[index] for index in members]
-            micro = MicroBatch(own, budget.share_prefixes, device) if own else MicroBatch.filler(device)
+            micro = self.backend.model.micro_batch([units[index] for index in members], budget.share_prefixes, device)
             yield members, micro, loads is rounds[-1]
 
     def _passes(
@@ -98,10 +96,10 @@ class Trainee:
                 if counts:
                     self.backend.backward(nothing, last)
 
-    def _pass(self, micro: MicroBatch, objective: Objective, counts: dict[str, float] | None, last: bool) -> _Pass:
+    def _pass(self, micro: Any, objective: Objective, counts: dict[str, float] | None, last: bool) -> _Pass:
         seen: list[Scores] = []
 
-        def model(micro: MicroBatch, **options: Any) -> Scores:
+        def model(micro: Any, **options: Any) -> Scores:
             seen.append(self.backend.forward(micro, **options))
             return seen[-1]
 

@@ -1,23 +1,21 @@
 """A stock decoder run on a prefix tree, with attention and the head supplied from outside."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.graph import save_on_cpu
-from torch.distributed import ProcessGroup
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 from transformers import AttentionInterface
 
 from jumar.kernels.attention import chain_attention
 from jumar.kernels.head import head_scores
+from jumar.models.network import Network, Scores
 from jumar.models.routing import Routers
 from jumar.packing.microbatch import MicroBatch, Part
+from jumar.packing.packer import Load, pack
 from jumar.parallel.collectives import total
 from jumar.parallel.sequence import attend_across
+from jumar.types import Unit
 
 # (layer, queries, keys, values, scale) -> output; each [tokens, heads, head size]
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -35,38 +33,30 @@ def _attention(
 AttentionInterface.register(ATTENTION_NAME, _attention)
 
 
-class Scores(NamedTuple):
-    """Of a whole micro-batch, on every rank that shares it. A tuple, since sharding wrappers look for tensors in it."""
-
-    values: Tensor  # each target's log-probability or, from a critic, the value of the state before it
-    entropy: Tensor | None = None
-    balance: Tensor | None = None  # a mixture's balance loss, summed over samples
-    expert_load: Tensor | None = None  # [layers, experts], of this rank's part alone
-
-
-class Decoder(nn.Module):
+class Decoder(Network):
     def __init__(self, lm: Any) -> None:
         super().__init__()
         self.lm: Any = lm
         self.config = lm.config
-        self.recompute = False
-        self.offload = False  # whether the inputs of recomputed blocks wait in host memory
-        self.sequence: ProcessGroup | None = None  # the ranks that share each micro-batch
         self.routers = Routers(lm)
-        for block in self.blocks:
-            block.forward = partial(self._run_block, block.forward)
+        self._make_recomputable()
+
+    @property
+    def stock(self) -> Any:
+        return self.lm
 
     @property
     def blocks(self) -> list[Any]:
         return list(self.lm.model.layers)
 
-    @property
-    def has_adapters(self) -> bool:
-        return hasattr(self.lm, "peft_config")
+    def pack(self, units: Sequence[Unit], budget: int, ranks: int, share: bool) -> list[list[Load]]:
+        return pack(units, budget, ranks, share)
 
-    def stock_parameters(self) -> dict[str, nn.Parameter]:
-        """By their names in transformers; a tied one appears once."""
-        return {name.replace(".base_layer.", "."): parameter for name, parameter in self.lm.named_parameters()}
+    def micro_batch(self, units: Sequence[Unit], share: bool, device: torch.device) -> MicroBatch:
+        return MicroBatch(units, share, device) if units else MicroBatch.filler(device)
+
+    def report_balance(self) -> None:
+        self.routers.balanced = True
 
     def forward(self, micro: MicroBatch, temperature: float = 1.0, entropy: bool = False) -> Scores:
         group = self.sequence
@@ -94,12 +84,6 @@ class Decoder(nn.Module):
 
     def _head(self, hidden: Tensor, rows: Tensor, tokens: Tensor, temperature: float, entropy: bool) -> Scores:
         return Scores(*head_scores(hidden, self.lm.lm_head.weight, rows, tokens, temperature, entropy))
-
-    def _run_block(self, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        if not (self.recompute and torch.is_grad_enabled()):
-            return forward(*args, **kwargs)
-        with save_on_cpu(torch.accelerator.is_available(), args[0].device.type) if self.offload else nullcontext():
-            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
 class Critic(Decoder):

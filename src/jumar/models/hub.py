@@ -13,25 +13,33 @@ _ASSETS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 
 
 def locate(options: ModelOptions, weights: bool = True) -> Path:
-    path = Path(options.path).expanduser()
-    if not path.is_dir():
-        if path.exists() or not _HUB_ID.fullmatch(options.path):
-            raise InputError(_no_folder(options.path))
-        download = _from_modelscope if options.hub == "modelscope" else _from_huggingface
-        path = download(options.path, _ASSETS + ["model*.safetensors"] * weights)
-        if weights and not any(path.glob("model*.safetensors")):
-            download(options.path, ["pytorch_model*.bin"])
+    path = fetch(options.path, options.hub, _ASSETS + ["model*.safetensors"] * weights)
+    if weights and not any(path.glob("model*.safetensors")):
+        fetch(options.path, options.hub, ["pytorch_model*.bin"])
     if not (path / "config.json").is_file():
         inner = " For a run folder, name its model/ folder." if (path / "run.json").exists() else ""
+        inner = " A diffusers pipeline needs task: diffusion." if (path / "model_index.json").exists() else inner
         raise InputError(f"model.path: {path} has no config.json, so it is not a Hugging Face model.{inner}")
     return path
+
+
+def fetch(name: str, hub: str, patterns: list[str], key: str = "model.path") -> Path:
+    """The folder of that name, or else a hub model's files that match. `key` is where the recipe has the name."""
+    if (path := Path(name).expanduser()).is_dir():
+        return path
+    try:
+        if path.exists() or not _HUB_ID.fullmatch(name):
+            raise InputError(_no_folder(name))
+        return (_from_modelscope if hub == "modelscope" else _from_huggingface)(name, patterns)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
 
 
 def _no_folder(name: str) -> str:
     path = Path(name).expanduser()
     neighbours = [str(other) for other in path.parent.iterdir() if other.is_dir()] if path.parent.is_dir() else []
     nearest = difflib.get_close_matches(str(path), neighbours, n=1, cutoff=0.85)
-    return f"model.path: there is no folder '{name}'." + (f" Did you mean '{nearest[0]}'?" if nearest else "")
+    return f"there is no folder '{name}'." + (f" Did you mean '{nearest[0]}'?" if nearest else "")
 
 
 def _from_huggingface(name: str, patterns: list[str]) -> Path:

@@ -19,6 +19,10 @@ def head_size(config: Any) -> int:
 
 
 def footprint(config: Any, element: int) -> Footprint:
+    if config.model_type == "wan":
+        # Its layer norms, gates and query and key norms keep about 13 float32 rows between them.
+        block = (13 * 4 + 14 * element) * config.width + 2 * element * config.ffn_dim
+        return _of_blocks(config.num_layers, block, config.width * element, kv_cache=0)
     hidden, layers = config.hidden_size, config.num_hidden_layers
     queries = config.num_attention_heads * head_size(config)
     keys = config.num_key_value_heads * head_size(config)
@@ -29,5 +33,8 @@ def footprint(config: Any, element: int) -> Footprint:
     # A norm keeps its input in float32, the normalised values and its output.
     normed = 2 * hidden + (queries + keys if config.model_type.startswith("qwen3") else 0)
     block = (4 + 2 * element) * normed + element * (2 * queries + 2 * keys + feed_forward)
-    checkpoints = layers * hidden * element
-    return Footprint((layers + 1) * block, checkpoints + 2 * block, 2 * block, 2 * layers * keys * element)
+    return _of_blocks(layers, block, hidden * element, 2 * layers * keys * element)
+
+
+def _of_blocks(layers: int, block: int, checkpoint: int, kv_cache: int) -> Footprint:
+    return Footprint((layers + 1) * block, layers * checkpoint + 2 * block, 2 * block, kv_cache)

@@ -13,7 +13,7 @@ from jumar.errors import InputError
 
 Index = tuple[slice, ...]
 
-_NAMES = ("model.safetensors", "pytorch_model.bin")
+_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
 
 
 class WeightFiles:

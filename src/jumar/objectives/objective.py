@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from jumar.models.blueprint import Role
-from jumar.models.decoder import Scores
-from jumar.packing.microbatch import MicroBatch
+from jumar.models.network import Scores
+from jumar.models.plan import Role
 from jumar.types import Batch, Unit
 
 Model = Callable[..., Scores]
@@ -31,7 +30,8 @@ class Objective(ABC):
     roles: frozenset[Role] = frozenset({"policy"})  # the models that it reads
 
     @abstractmethod
-    def terms(self, model: Model, micro: MicroBatch) -> dict[str, Term]: ...
+    def terms(self, model: Model, micro: Any) -> dict[str, Term]:
+        """`micro` is the kind of micro-batch that the model packs its units in."""
 
     def counts(self, units: Sequence[Unit]) -> dict[str, float]:
         targets = [int(sample.trained.sum()) for unit in units for sample in unit]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jumar.models.blueprint import Role
+from jumar.models.plan import Role
 from jumar.objectives.objective import Model, Objective, Scorer, Term
 from jumar.objectives.policy_losses import POLICY_LOSSES, Tokens, correction_weights, kl_estimate
 from jumar.objectives.returns import Series, discounted_sums, generalised_advantages, whitened

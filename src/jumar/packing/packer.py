@@ -29,7 +29,7 @@ class Load:
             self.units + other.units,
             self.tokens + other.tokens - shared,
             self.keys + other.keys - (shared if extends else 0),
-            self.cost + other.cost - _cost(shared),
+            self.cost + other.cost - cost_of(shared),
         )
 
     def fits(self, budget: int) -> bool:
@@ -62,14 +62,16 @@ def pack(units: Sequence[Unit], budget: int, ranks: int = 1, share: bool = True)
     return [loads for loads in rounds if loads[0].units]
 
 
-def _cost(length: int) -> float:
+def cost_of(length: int) -> float:
     return length + length * length / ATTENTION_PARITY
 
 
 def _unit_load(index: int, unit: Unit, share: bool) -> Load:
     lengths = [len(sample) for sample in unit]
     shared = [common_prefix(a.tokens, b.tokens) for a, b in pairwise(unit)] if share else []
-    return Load((index,), sum(lengths) - sum(shared), sum(lengths), sum(map(_cost, lengths)) - sum(map(_cost, shared)))
+    return Load(
+        (index,), sum(lengths) - sum(shared), sum(lengths), sum(map(cost_of, lengths)) - sum(map(cost_of, shared))
+    )
 
 
 def _subtrees(loads: list[Load], leads: list[Tokens], shared: list[int], root: int, limit: int) -> list[Load]:

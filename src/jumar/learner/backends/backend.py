@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from jumar.learner.optimizer import MOMENTS, adamw
-from jumar.models.blueprint import Blueprint
-from jumar.models.decoder import Decoder, Scores
-from jumar.packing.microbatch import MicroBatch
+from jumar.models.network import Network, Scores
+from jumar.models.plan import Plan
 from jumar.parallel.mesh import Mesh
 from jumar.recipe.train import OptimizerOptions
 
@@ -21,14 +20,14 @@ class Backend(ABC):
     Every rank makes the same calls in the same order.
     """
 
-    model: Decoder
+    model: Network
 
-    def __init__(self, blueprint: Blueprint, mesh: Mesh, dtype: torch.dtype, options: OptimizerOptions) -> None:
+    def __init__(self, blueprint: Plan[Any], mesh: Mesh, dtype: torch.dtype, options: OptimizerOptions) -> None:
         self.blueprint, self.mesh, self.dtype = blueprint, mesh, dtype
         self.masters = self._load()
         self.optimizer = adamw(self.masters, options) if self.masters else None
 
-    def forward(self, micro: MicroBatch, **options: Any) -> Scores:
+    def forward(self, micro: Any, **options: Any) -> Scores:
         return self._run(micro, **options)
 
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -87,7 +86,7 @@ class Backend(ABC):
         """Each current weight in turn, unsharded and in compute precision, by its stock name."""
 
     @abstractmethod
-    def whole_model(self) -> Decoder:
+    def whole_model(self) -> Any:
         """The current weights, unsharded, for the built-in sampler. Good until the next pass or update."""
 
     @abstractmethod
@@ -101,7 +100,7 @@ class Backend(ABC):
     @abstractmethod
     def _masters_changed(self) -> None: ...
 
-    def _run(self, micro: MicroBatch, **options: Any) -> Scores:
+    def _run(self, micro: Any, **options: Any) -> Scores:
         return self.model(micro, **options)
 
     def _norm(self, gradients: list[Tensor]) -> float:

@@ -1,6 +1,6 @@
 from jumar.learner.backends.backend import Backend
 from jumar.learner.backends.replicated import Replicated
-from jumar.models.blueprint import Role
+from jumar.models.plan import Role
 from jumar.parallel.mesh import Mesh
 
 

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 
 from jumar.learner.backends.flat import Flat
-from jumar.models.blueprint import assign, move_buffers, unallocated
-from jumar.models.decoder import Scores
-from jumar.packing.microbatch import MicroBatch
+from jumar.models.network import Scores
+from jumar.models.plan import assign, move_buffers, unallocated
 
 
 class Fsdp1(Flat):
@@ -52,7 +51,7 @@ class Fsdp1(Flat):
         held = sum(piece.nbytes for piece in self._own.values())
         return self._gathered_bytes() + held * (2 if self.masters else 1) + 2 * self._master_bytes()
 
-    def _run(self, micro: MicroBatch, **options: Any) -> Scores:
+    def _run(self, micro: Any, **options: Any) -> Scores:
         return self._wrapped(micro, **options)
 
     def _gradients(self) -> dict[str, Tensor | None]:

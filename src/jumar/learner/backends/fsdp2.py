@@ -10,8 +10,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from jumar.learner.backends.sharded import Sharded, distributed, own_index
-from jumar.models.blueprint import assign, move_buffers
 from jumar.models.experts import divide_experts, expert_modules
+from jumar.models.plan import assign, move_buffers
 from jumar.parallel.mesh import Mesh
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from jumar.learner.backends.backend import Backend
-from jumar.models.decoder import Decoder
 
 _BUCKET_BYTES = 1 << 26
 
@@ -37,7 +37,7 @@ class Replicated(Backend):
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, parameter.detach()) for name, parameter in self.model.stock_parameters().items())
 
-    def whole_model(self) -> Decoder:
+    def whole_model(self) -> Any:
         return self.model
 
     def _gradients(self) -> dict[str, Tensor | None]:

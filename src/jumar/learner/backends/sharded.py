@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,16 +12,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
 from jumar.learner.backends.backend import Backend, squared_norm
-from jumar.models.blueprint import assign
-from jumar.models.decoder import Decoder, Scores
+from jumar.models.network import Network, Scores
+from jumar.models.plan import assign
 from jumar.models.weight_files import Index
-from jumar.packing.microbatch import MicroBatch
 
 
 class Sharded(Backend):
     """`masters` are this rank's pieces, as plain tensors: AdamW is elementwise, and needs to know no more."""
 
-    _copy: Decoder | None = None
+    _copy: Network | None = None
     _copy_is_filled = False
 
     @abstractmethod
@@ -32,14 +32,14 @@ class Sharded(Backend):
         assert self.mesh.weights is not None
         return self.mesh.weights
 
-    def forward(self, micro: MicroBatch, **options: object) -> Scores:
+    def forward(self, micro: Any, **options: object) -> Scores:
         self._free_copy()
         return super().forward(micro, **options)
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self._whole_weight(name)) for name in self.blueprint.shapes)
 
-    def whole_model(self) -> Decoder:
+    def whole_model(self) -> Any:
         if self._copy is None:
             self._copy = self.blueprint.build().requires_grad_(False).eval()
         if not self._copy_is_filled:

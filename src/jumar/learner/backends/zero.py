@@ -13,9 +13,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from jumar.learner.backends.flat import Flat
 from jumar.learner.backends.sharded import chunk
-from jumar.models.blueprint import assign, move_buffers, unallocated
-from jumar.models.decoder import Decoder, Scores
-from jumar.packing.microbatch import MicroBatch
+from jumar.models.network import Network, Scores
+from jumar.models.plan import assign, move_buffers, unallocated
 
 _BUCKET = 50_000_000  # elements in one collective
 
@@ -57,7 +56,7 @@ class Zero(Flat):
     def copy_bytes(self) -> int:
         return 0
 
-    def whole_model(self) -> Decoder:
+    def whole_model(self) -> Any:
         return self.model
 
     @property
@@ -79,7 +78,7 @@ class Zero(Flat):
             "zero_optimization": {"stage": options.zero_stage, "offload_optimizer": host, "reduce_bucket_size": bucket},
         }
 
-    def _build(self) -> Decoder:
+    def _build(self) -> Network:
         return self.blueprint.load(self.mesh.device.torch, self.dtype)
 
     def _held(self, masters: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -100,7 +99,7 @@ class Zero(Flat):
     def _whole_weight(self, name: str) -> Tensor:
         return self._parameters[name].detach()
 
-    def _run(self, micro: MicroBatch, **options: Any) -> Scores:
+    def _run(self, micro: Any, **options: Any) -> Scores:
         return self._engine(micro, **options)
 
     def _gradients(self) -> dict[str, Tensor | None]:
@@ -119,7 +118,9 @@ class Zero(Flat):
         """DeepSpeed can't step without a backward pass, and an idle update or a resume has made none."""
         if not self._has_gradients:
             with torch.enable_grad():
-                self.backward(self.forward(MicroBatch.filler(self.mesh.device.torch)).values.sum() * 0, last=True)
+                self.backward(
+                    self.forward(self.model.micro_batch([], False, self.mesh.device.torch)).values.sum() * 0, last=True
+                )
 
     def _engine_step(self) -> None:
         """With an idle optimiser, this only sends the masters to the model and clears the gradients."""
@@ -135,7 +136,10 @@ class Zero3(Zero):
     def _load(self) -> dict[str, Tensor]:
         masters = super()._load()
         for name, piece in self._held(masters).items():
-            self._fill(name, piece)
+            if name in masters:
+                piece.copy_(masters[name])
+            else:
+                self._fill(name, piece)
         return masters
 
     def resident_bytes(self) -> int:
@@ -151,7 +155,7 @@ class Zero3(Zero):
         }
         return config
 
-    def _build(self) -> Decoder:
+    def _build(self) -> Network:
         deepspeed, device = self._library, self.mesh.device.torch
         model = self.blueprint.build().eval()
         move_buffers(model, dict(model.named_buffers(remove_duplicate=False)), device)
@@ -170,7 +174,7 @@ class Zero3(Zero):
                 deepspeed.zero.register_external_parameter(model, parameter)
         return model
 
-    def _run(self, micro: MicroBatch, **options: Any) -> Scores:
+    def _run(self, micro: Any, **options: Any) -> Scores:
         with saved_tensors_hooks(_pack, _unpack):
             return super()._run(micro, **options)
 
