@@ -3,6 +3,7 @@
 The chunks run along the vocabulary, so that each row of the weight's gradient is written once.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,10 +22,14 @@ def head_scores(
     return logprobs, entropies[rows] if entropy else None
 
 
+def _width(hidden: Tensor) -> int:
+    budget = _CHUNK_LOGITS.get(hidden.device.type, _ACCELERATOR_CHUNK_LOGITS)
+    return max(256, budget // max(len(hidden), 1) // 256 * 256)
+
+
 def _chunks(hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> Iterator[tuple[Any, ...]]:
     """Each chunk's span and float32 logits, with every token's column in it and whether it is there."""
-    budget = _CHUNK_LOGITS.get(hidden.device.type, _ACCELERATOR_CHUNK_LOGITS)
-    width = max(256, budget // max(len(hidden), 1) // 256 * 256)
+    width = _width(hidden)
     for start in range(0, len(weight), width):
         span = slice(start, start + width)
         logits = (hidden @ weight[span].T).float()
@@ -40,19 +45,19 @@ class _Head(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, temperature: float, entropy: bool
     ) -> tuple[Tensor, Tensor | None]:
         picked = hidden.new_zeros(len(tokens), dtype=torch.float32)
-        logsumexps, means = [], []
-        for _, logits, columns, inside in _chunks(hidden, weight, tokens, temperature):
-            picked = torch.where(inside, logits[rows, columns], picked)
+        # Made beforehand: small results kept between the chunks stop a CPU's heap from reusing the chunks' memory.
+        by_chunk, means = picked.new_empty(2, math.ceil(len(weight) / _width(hidden)), len(hidden))
+        for index, (_, logits, columns, inside) in enumerate(_chunks(hidden, weight, tokens, temperature)):
+            picked.copy_(torch.where(inside, logits[rows, columns], picked))
             peak = logits.amax(1)
             logits -= peak[:, None]
             mass = logits.exp() if entropy else logits.exp_()
             total = mass.sum(1)
-            logsumexps.append(peak + total.log())
+            by_chunk[index] = peak + total.log()
             if entropy:
-                means.append(peak + mass.mul_(logits).sum(1) / total)
-        by_chunk = torch.stack(logsumexps)
+                means[index] = peak + mass.mul_(logits).sum(1) / total
         logsumexp = by_chunk.logsumexp(0)
-        mean_logit = (by_chunk.softmax(0) * torch.stack(means)).sum(0) if entropy else None
+        mean_logit = (by_chunk.softmax(0) * means).sum(0) if entropy else None
         ctx.save_for_backward(hidden, weight, rows, tokens, logsumexp, mean_logit)
         ctx.temperature = temperature
         return picked - logsumexp[rows], None if mean_logit is None else logsumexp - mean_logit
