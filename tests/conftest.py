@@ -66,3 +66,16 @@ def job(tmp_path, tiny, capsys, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     return Job(tiny(), capsys, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n).run(case, ...)`, on processes that all tests share."""
+    from tests.support.ranks import Ranks
+
+    from tests.support.ranks import Ranks
+
+    pools = {}
+    yield lambda size: pools.setdefault(size, Ranks(size))
+    for pool in pools.values():
+        pool.close()
