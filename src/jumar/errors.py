@@ -24,6 +24,10 @@ class Interrupted(JumarError):
     """A signal asked the run to stop."""
 
 
+class SaveAndStop(JumarError):
+    """Rewards, environments or the sampler are at fault. The weights are sound, so the run saves before it stops."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message: the nearest choice, or else all of them."""
     known = sorted(choices)
