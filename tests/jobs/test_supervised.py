@@ -88,6 +88,7 @@ def test_dpo_starts_at_ln_2_and_falls_alike_with_a_live_or_cached_reference(job,
         job.train(f"dpo.reference={reference}", f"output={reference}", f"model.lora={lora}", "optimizer.lr=3e-3")
     live, cached = (job.lines(run=run) for run in ("live", "cached"))
     assert live[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert live[0]["accuracy"] == cached[0]["accuracy"] == 0
     assert live[-1]["loss"] < 0.5 and live[-1]["accuracy"] == 1
     assert [line["loss"] for line in cached] == pytest.approx([line["loss"] for line in live], rel=1e-4)
     assert job.evaluation(10, "cached") == pytest.approx(job.evaluation(10, "live"), rel=1e-4)

@@ -11,6 +11,8 @@ from jumar.packing.microbatch import MicroBatch
 from jumar.recipe.train import DpoOptions
 from jumar.types import Batch, Sample, Unit
 
+_TIE = 1e-3  # a smaller gap is rounding, as before the first update
+
 
 class Dpo(Objective):
     def __init__(self, options: DpoOptions) -> None:
@@ -44,7 +46,7 @@ class Dpo(Objective):
             loss = -(1 - smoothing) * logsigmoid(beta * gap) - smoothing * logsigmoid(-beta * gap)
         return {
             "loss": Term(loss.sum(), "unit", 1.0),
-            "accuracy": Term((gap > 0).sum(), "unit"),
+            "accuracy": Term((gap > _TIE).sum(), "unit"),
             "margin": Term(beta * gap.sum(), "unit"),
             "chosen_reward": Term(beta * chosen.sum(), "unit"),
             "rejected_reward": Term(beta * rejected.sum(), "unit"),
@@ -52,4 +54,4 @@ class Dpo(Objective):
 
 
 def _key(sample: Sample) -> str:
-    return hashlib.blake2b(sample.tokens.astype("<i4").tobytes() + sample.trained.tobytes(), digest_size=12).hexdigest()
+    return hashlib.blake2b(sample.identity.tobytes() + sample.trained.tobytes(), digest_size=12).hexdigest()
