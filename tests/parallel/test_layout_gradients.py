@@ -180,6 +180,6 @@ def test_offloading_moves_the_blocks_inputs_and_no_weight(tiny, monkeypatch):
     def spy(*_):
         return torch.autograd.graph.saved_tensors_hooks(lambda x: moved.append(x.shape) or x, lambda x: x)
 
-    monkeypatch.setattr("jumar.models.decoder.save_on_cpu", spy)
+    monkeypatch.setattr("jumar.models.network.save_on_cpu", spy)
     accumulated(learner_for(tiny(), train={"offload_activations": True}), [(SAMPLES[0],)], CrossEntropy())
     assert [shape for shape in moved if shape.numel()] == [(1, len(SAMPLES[0]), 32)] * 2
