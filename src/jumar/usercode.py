@@ -39,7 +39,7 @@ def _import_file(path: Path) -> ModuleType:
     sys.path.append(str(resolved.parent))
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         del sys.modules[name]
         raise InputError(f"{path} failed to load: {type(error).__name__}: {error}") from error
     return module

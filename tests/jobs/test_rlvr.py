@@ -147,6 +147,11 @@ def test_a_crashing_grader_costs_its_sample_and_is_not_a_wrong_answer(rlvr):
     assert "grading.max_errors" in rlvr.train("reward=rewards.py:flaky", "output=strict", "train.steps=9", status=1)
 
 
+def test_a_reward_file_that_exits_when_imported_is_no_finished_run(rlvr):
+    Path("script.py").write_text("import sys\nsys.exit(0)\n")
+    assert "script.py failed to load: SystemExit" in rlvr.train("reward=script.py:reward", status=2)
+
+
 @pytest.mark.parametrize(("refills", "played", "kept"), [(1, 5, 2), (9, 7, 3)])
 def test_dynamic_sampling_refills_groups_that_teach_nothing_up_to_its_bound(rlvr, refills, played, kept):
     rlvr.train("reward=rewards.py:by_row", f"algorithm.refills={refills}", "rollout.group_size=8")

@@ -138,6 +138,7 @@ def test_overrides_and_the_precision_reach_the_export(job):
         assert json.loads(Path(folder, "config.json").read_text())["dtype"] == dtype
         assert oracle.stock_model(folder, "auto").dtype == getattr(torch, dtype)
     assert "not empty" in job.command("export", "rough", "exact", status=2)
+    assert "Not a directory" in job.command("export", "rough", "job.yaml/inside", status=2)
 
 
 def test_chosen_steps_are_profiled(job):

@@ -1,9 +1,13 @@
+import errno
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from jumar.errors import InputError
+
+# The last is a mount point, which the finished export can't replace.
+_WRONG_PLACE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EBUSY)
 
 
 def export(
@@ -20,5 +24,10 @@ def export(
     from jumar.jobs import export as job
 
     found = job.find_checkpoint(checkpoint)
-    job.export(found, folder.resolve(), dtype, adapter)
+    try:
+        job.export(found, folder.resolve(), dtype, adapter)
+    except OSError as error:
+        if error.errno not in _WRONG_PLACE:
+            raise
+        raise InputError(f"Can't write {folder}: {error.strerror}. Name a new folder inside a writable one.") from None
     print(f"Wrote step {found.manifest['step']} to {folder}")
