@@ -29,7 +29,7 @@ class Job:
             main()
         printed = "".join(self._capsys.readouterr())
         assert stopped.value.code == status, printed
-        assert "Traceback" not in printed
+        assert "Traceback" not in printed, printed
         return printed
 
     def train(self, *overrides, status=0):
