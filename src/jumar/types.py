@@ -1,8 +1,8 @@
 """What the rooms hand to one another."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,64 @@ Message = dict[str, Any]
 Metrics = dict[str, float]
 
 
+class Medium(Protocol):
+    """A light reference to a picture or a clip."""
+
+    @property
+    def key(self) -> int:
+        """Equal keys mean equal pixels."""
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """Its tokens: groups of frames, rows and columns."""
+
+    def patches(self) -> NDArray[np.float32]:
+        """Decodes it, to [groups of frames, patches, values]."""
+
+
+@dataclass(frozen=True, slots=True)
+class MediaSpan:
+    """The tokens that stand for a picture, or for one group of a clip's frames."""
+
+    start: int
+    medium: Medium
+    frame: int = 0
+
+    def __len__(self) -> int:
+        return self.medium.grid[1] * self.medium.grid[2]
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self)
+
+    @property
+    def key(self) -> int:
+        """Above every token's id."""
+        return (self.medium.key + self.frame) % (1 << 62) + (1 << 62)
+
+
+Media = tuple[MediaSpan, ...]  # in order
+
+
+class Passage(NamedTuple):
+    tokens: Tokens
+    media: Media = ()
+
+
+def moved(media: Iterable[MediaSpan], offset: int) -> Media:
+    return tuple(replace(span, start=span.start + offset) for span in media)
+
+
+def identity(tokens: Tokens, media: Media) -> NDArray[Any]:
+    """The tokens, with each picture's key in place of its placeholders. Equal prefixes of this compute alike."""
+    if not media:
+        return tokens
+    keyed = tokens.astype(np.int64)
+    for span in media:
+        keyed[span.start : span.stop] = span.key
+    return keyed
+
+
 @dataclass(eq=False)
 class Sample:
     """Flat tokens with aligned columns: entry i of each is about token i, predicted from those before it."""
@@ -22,9 +80,14 @@ class Sample:
     trained: NDArray[np.bool_]  # never true at 0
     columns: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     origin: str = ""  # names the sample in messages, as in "train.jsonl:12"
+    media: Media = ()
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def identity(self) -> NDArray[Any]:
+        return identity(self.tokens, self.media)
 
 
 # Samples whose loss can't be computed apart: one alone, or (chosen, rejected).
@@ -65,6 +128,7 @@ class Prompt:
     tokens: Tokens  # ends where the assistant's turn begins
     row: dict[str, Any]  # every column, as a reward sees it
     origin: str
+    media: Media = ()
 
 
 @dataclass(frozen=True)
@@ -106,6 +170,7 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
     route: int = 0  # requests of one route go to one engine, which has their prefixes
+    media: Media = ()
 
 
 @dataclass(frozen=True)
@@ -115,6 +180,7 @@ class Completion:
     tokens: Tokens
     logprobs: NDArray[np.float32]  # over the full vocabulary, at the temperature (at 1 when greedy)
     finish: Literal["stop", "length"]
+    versions: NDArray[np.float32] | None = None  # the steps that each token's weights had been trained for
 
 
 class Sampler(Protocol):

@@ -138,7 +138,7 @@ def test_the_templates_own_complaint_is_passed_on():
 def test_a_continuation_completes_the_next_prompt(template, new):
     chat = ChatFormat(tokenizer_with(template))
     history = [user("Q"), assistant("A"), user("Q"), assistant("B")]
-    following = [chat.end_of_turn, *chat.continuation(history, new).tolist()]
+    following = [chat.end_of_turn, *chat.continuation(history, new).tokens.tolist()]
     whole = chat.prompt(history + new).tolist()
     assert whole[-len(following) :] == following
     assert chat.tokenizer.decode(whole[: -len(following)]).endswith("B")
@@ -146,7 +146,7 @@ def test_a_continuation_completes_the_next_prompt(template, new):
 
 def test_a_continuation_reads_none_of_the_history():
     chat = ChatFormat(tokenizer_with(THINKING), {"enable_thinking": False})
-    tokens = chat.continuation([None] * 1000 + [assistant("<|im_end|></think>")], [user("Q")])
+    tokens = chat.continuation([None] * 1000 + [assistant("<|im_end|></think>")], [user("Q")]).tokens
     assert chat.tokenizer.decode(tokens) == (
         "\n<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
     )
@@ -171,5 +171,5 @@ def test_the_real_smollm2_tokenizer():
     sample = chat.dialogue(messages)
     assert sample.tokens.tolist() == tokenizer.apply_chat_template(messages, return_dict=False)
     assert [text.lstrip() for text in trained_texts(tokenizer, sample)] == ["No 🙂 <|im_end|>", "Because.<|im_end|>"]
-    joined = [*chat.dialogue(messages[:2]).tokens[:-1], *chat.continuation(messages[:2], messages[2:3])]
+    joined = [*chat.dialogue(messages[:2]).tokens[:-1], *chat.continuation(messages[:2], messages[2:3]).tokens]
     assert joined == chat.prompt(messages[:3]).tolist()

@@ -1,15 +1,20 @@
 """Turns chats and plain text into tokens, and marks the ones to train."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jumar.data.rows import RowError
 from jumar.data.template import Template, Tools
+from jumar.data.vision import ONLY_TEXT, Slots, Vision, expanded, has_media
 from jumar.errors import InputError
-from jumar.types import Message, Sample, Tokens
+from jumar.recipe.data import DataOptions
+from jumar.types import Media, Message, Passage, Sample, Tokens, moved
+
+if TYPE_CHECKING:
+    from jumar.models.assets import Assets
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +24,10 @@ _NO_TEMPLATE = "The tokenizer has no chat template, and chats need one. Set mode
 class ChatFormat:
     """Safe to call from several threads. With no template, a lone prompt and its completion are plain text."""
 
-    def __init__(self, tokenizer: Any, template_options: dict[str, Any] | None = None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Any, template_options: dict[str, Any] | None = None, vision: Vision | None = None
+    ) -> None:
+        self.tokenizer, self.vision = tokenizer, vision
         self._encode("")  # the first call clears any stored truncation, which threads must not race to do
         self._template = Template(tokenizer, template_options or {}) if tokenizer.chat_template else None
         self.end_of_turn: int | None = None
@@ -29,18 +36,31 @@ class ChatFormat:
         self.stop_tokens = frozenset(id for id in (self.end_of_turn, tokenizer.eos_token_id) if id is not None)
         self._warned: set[str] = set()
 
+    @classmethod
+    def of(cls, assets: "Assets", options: DataOptions) -> "ChatFormat":
+        processor = assets.processor and assets.processor.within(options.media)
+        vision = Vision(assets.config, assets.tokenizer, processor) if processor else None
+        return cls(assets.tokenizer, options.template_options, vision)
+
     def prompt(self, messages: list[Message], tools: Tools = None) -> Tokens:
+        """The opening of a chat that is all text."""
+        return self.opening(messages, tools).tokens
+
+    def opening(self, messages: list[Message], tools: Tools = None, origin: str = "") -> Passage:
         """Ends where the assistant's turn begins."""
         if self._template is None:
-            return self._encode(*_plain(messages, "user"), special=True)[0]
-        return self._encode(self._template_for(messages, tools).render(messages, tools, generate=True))[0]
+            return Passage(self._encode(*_plain(messages, "user"), special=True)[0])
+        messages, slots = self._reserve(messages, origin)
+        tokens, _, media = self._fill(self._template_for(messages, tools).render(messages, tools, generate=True), slots)
+        return Passage(tokens, media)
 
-    def dialogue(self, messages: list[Message], tools: Tools = None) -> Sample:
+    def dialogue(self, messages: list[Message], tools: Tools = None, origin: str = "") -> Sample:
         """Trains each assistant turn's content and closing token, unless the turn has `loss_mask: 0`."""
         if self._template is None:
             return self._completion(*_plain(messages, "user", "assistant"))
+        messages, slots = self._reserve(messages, origin)
         text, spans = self._template_for(messages, tools).spans(messages, tools)
-        tokens, ends = self._encode(text)
+        tokens, ends, media = self._fill(text, slots)
         trained = np.zeros(len(tokens), np.bool_)
         turns = (message for message in messages if message["role"] == "assistant")
         for turn, (start, end) in zip(turns, spans, strict=True):
@@ -51,14 +71,16 @@ class ChatFormat:
                         "The chat template leaves out the reasoning of some turns, so that reasoning is not trained. "
                         "Most keep it only after the last user message: to train more, end a row at each answer."
                     )
-        return Sample(tokens, trained)
+        return Sample(tokens, trained, media=media)
 
-    def continuation(self, messages: list[Message], new_messages: list[Message], tools: Tools = None) -> Tokens:
+    def continuation(self, messages: list[Message], new_messages: list[Message], tools: Tools = None) -> Passage:
         """What follows the end-of-turn token of the last of `messages`, up to the next turn to sample."""
+        new_messages, slots = self._reserve(new_messages, "")
         closer, text = self._template_for(new_messages, tools).after(messages[-1], new_messages, tools)
         # Tokenised after its closer, as in a whole dialogue: some tokenizers treat the start of a text apart.
-        tokens, ends = self._encode(closer + text)
-        return tokens[np.searchsorted(ends, len(closer)) + 1 :]
+        tokens, ends, media = self._fill(closer + text, slots)
+        first = int(np.searchsorted(ends, len(closer))) + 1
+        return Passage(tokens[first:], moved(media, -first))
 
     def document(self, text: str) -> Tokens:
         """Plain text, with the tokenizer's BOS if it adds one, and its EOS."""
@@ -71,6 +93,19 @@ class ChatFormat:
         if tools and not self._template.shows_tools:
             self._warn_once("The chat template leaves out the list of tools, so the model is not told of them.")
         return self._template
+
+    def _reserve(self, messages: list[Message], origin: str) -> tuple[list[Message], Slots]:
+        if not any(map(has_media, messages)):
+            return messages, []
+        if self.vision is None:
+            raise InputError(ONLY_TEXT)
+        return self.vision.reserve(messages, origin)
+
+    def _fill(self, text: str, slots: Slots) -> tuple[Tokens, NDArray[np.int64], Media]:
+        if not (self.vision and slots):
+            return *self._encode(text), ()
+        text, slot_ends = self.vision.fill(text, slots)
+        return expanded(*self._encode(text), slots, slot_ends)
 
     def _completion(self, prompt: str, completion: str) -> Sample:
         tokens, ends = self._encode(prompt + completion, special=True)
@@ -103,7 +138,11 @@ class ChatFormat:
 
 
 def _plain(messages: list[Message], *roles: str) -> list[str]:
-    if tuple(message["role"] for message in messages) != roles or messages[-1].get("tool_calls"):
+    if (
+        tuple(message["role"] for message in messages) != roles
+        or messages[-1].get("tool_calls")
+        or has_media(messages[0])
+    ):
         raise InputError(_NO_TEMPLATE)
     return [message["content"] for message in messages]
 

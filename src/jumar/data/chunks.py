@@ -4,6 +4,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 from jumar.data.blocks import DataFile
@@ -42,12 +43,9 @@ def batched(rows: Iterable[Row | Unreadable], size: float) -> Iterator[tuple[Row
 
 def encode_rows(rows: Rows, file: DataFile, encode: Callable[[Row], list[Any]]) -> Chunk:
     chunk, entry = Chunk(), file.entry
-    wanted = {
-        column: {_spelled(value) for value in (values if isinstance(values, list) else [values])}
-        for column, values in entry.where.items()
-    }
+    wanted = {column: _filter(values) for column, values in entry.where.items()}
     for row in rows:
-        if isinstance(row, Row) and not all(_spelled(row.get(column)) in values for column, values in wanted.items()):
+        if isinstance(row, Row) and not all(fits(_spelled(row.get(column))) for column, fits in wanted.items()):
             chunk.counts["filtered"] += 1
             continue
         chunk.counts["read"] += 1
@@ -74,6 +72,12 @@ def _size(value: Any) -> int:
     if isinstance(value, list):
         return sum(map(_size, value))
     return len(value) if isinstance(value, str | bytes) else 8
+
+
+def _filter(values: Any) -> Callable[[str], bool]:
+    texts = {_spelled(value) for value in (values if isinstance(values, list) else [values])}
+    patterns = [text.replace("[", "[[]").replace("?", "[?]") for text in texts if "*" in text]
+    return lambda text: text in texts or any(fnmatchcase(text, pattern) for pattern in patterns)
 
 
 def _spelled(value: Any) -> str:

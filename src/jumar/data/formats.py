@@ -65,9 +65,6 @@ class Layout:
         return _untrained(prompt) + chosen, _untrained(prompt) + rejected
 
     def prompt(self) -> list[Message]:
-        for column in ("images", "image", "videos", "video"):
-            if self._row.get(column):
-                raise InputError(f"the row has '{column}', and only text can be trained on")
         if (listed := self._listed()) is not None:
             return self._with_system(as_messages(listed))
         prompt, extra = self._find("prompt"), self._find("input")

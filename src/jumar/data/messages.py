@@ -9,6 +9,9 @@ from jumar.data.rows import TOO_DEEP, RowError, is_too_deep
 from jumar.errors import InputError, did_you_mean
 from jumar.types import Message
 
+MARKS = {"images": "<image>", "videos": "<video>"}  # by the key that lists their sources, in a row or a message
+
+_PARTS = {"image": "images", "image_url": "images", "video": "videos", "video_url": "videos"}
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
@@ -92,16 +95,32 @@ def _message(given: Any, what: str) -> Message:
         if int(mask) and role != "assistant":
             raise RowError(f"{what} has loss_mask 1, but only assistant turns can be trained")
         message["loss_mask"] = int(mask)
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        message |= _parts(content, what)
+        content = message.pop("content")
+    if role == "assistant" and any(kind in message for kind in MARKS):
+        raise RowError(f"{what} is the assistant's and holds a picture, but a model writes only text")
     return {"role": role, "content": _content(content, role, what), **message}
+
+
+def _parts(parts: list[dict[str, Any]], what: str) -> Message:
+    """The content with its marks, and the sources of those parts that name one. The others' are in the row."""
+    message: Message = {"content": ""}
+    for part in parts:
+        if part["type"] == "text":
+            message["content"] += as_text(part.get("text"), f"the content of {what}")
+        elif kind := _PARTS.get(str(part["type"])):
+            message["content"] += MARKS[kind]
+            source = part.get(part["type"]) or part.get("url") or part.get("path")
+            message[kind] = [*message.get(kind, ()), *([source] if source else [])]
+        else:
+            raise InputError(f"{what} has a part of type '{part['type']}'. Only text, images and video can be read")
+    return message
 
 
 def _content(content: Any, role: str, what: str) -> str:
     if content is None:
         return ""
-    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        if other := [part["type"] for part in content if part["type"] != "text"]:
-            raise InputError(f"{what} has a part of type '{other[0]}', and only text can be trained on")
-        return "".join(as_text(part.get("text"), f"the content of {what}") for part in content)
     if role == "tool" and isinstance(content, dict | list):
         return json.dumps(content, ensure_ascii=False, default=str)
     return as_text(content, f"the content of {what}")

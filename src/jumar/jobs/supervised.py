@@ -43,7 +43,8 @@ class Supervised(Task):
     def __init__(self, context: Context) -> None:
         recipe = context.recipe
         self._context = context
-        feed = Feed(recipe, encoder_for(recipe.task, context.chat, recipe.data), context.mesh.peers)
+        encode = encoder_for(recipe.task, context.chat, recipe.data, output=recipe.output)
+        feed = Feed(recipe, encode, context.mesh.peers)
         context.cleanup.callback(feed.close)
         self.source, self.steps = DataSource(feed, recipe.train.batch_size, context.pulse), feed.steps
         self.objective = Dpo(recipe.dpo) if recipe.task == "dpo" else CrossEntropy()

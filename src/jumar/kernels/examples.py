@@ -17,6 +17,7 @@ class Sizes:
     heads: int = 8
     key_heads: int = 2
     head_size: int = 128
+    state_size: int = 128
     experts: int = 8
     choices: int = 2
 

@@ -20,6 +20,7 @@ class Fused:
     kernel: Callable[..., Any]
     # The kernel's limits, judged from shapes and types alone: reading a value would make the host wait.
     accepts: Callable[..., bool] = lambda *arguments, **keywords: True
+    lacks: Callable[[], str | None] = lambda: None  # a package that it needs
 
 
 class Operator(Generic[P, R]):

@@ -10,6 +10,7 @@ import torch
 from jumar.devices.device import Device
 from jumar.errors import InputError, JumarError
 from jumar.kernels.attention import chain_attention
+from jumar.kernels.delta_rule import delta_rule
 from jumar.kernels.examples import Sizes
 from jumar.kernels.full_attention import full_attention
 from jumar.kernels.grouped_matmul import grouped_matmul
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 DENSE: tuple[Operator, ...] = (chain_attention, rms_norm, rotary, swiglu)
 MOE: tuple[Operator, ...] = (permute, grouped_matmul, unpermute)
-EVERY = (*DENSE, *MOE, full_attention)
+EVERY = (*DENSE, *MOE, full_attention, delta_rule)
 
 # Several times what rounding to the type explains.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -68,6 +69,8 @@ def judge(trial: Trial, wish: str) -> Verdict:
         verdict = Verdict(operator.name, False, "the recipe asks for it")
     elif kind not in operator.fused:
         verdict = Verdict(operator.name, False, f"{kind} has no fused kernel")
+    elif lack := operator.fused[kind].lacks():
+        verdict = Verdict(operator.name, False, f"{lack} is not installed")
     elif kind in operator.faults:
         verdict = Verdict(operator.name, False, operator.faults[kind], faulty=True)
     elif (kernel := operator.fused_for(*trial.arguments)) is None:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ class Trainee:
     def __init__(self, backend: Backend, mesh: Mesh, budget: Budget, balance_weight: float = 0.0) -> None:
         self.backend, self.mesh, self.budget, self.balance_weight = backend, mesh, budget, balance_weight
         backend.model.sequence = mesh.sequence
+        backend.model.runs_every_weight = mesh.peers.size > 1 and mesh.options.backend in ("fsdp1", "deepspeed")
         if balance_weight:
             backend.model.report_balance()
 
@@ -77,12 +79,13 @@ class Trainee:
         """This rank's share: each micro-batch, the indices of its units, and whether it is the last."""
         budget, device, ranks = self.budget, self.mesh.device.torch, self.mesh.options.sequence
         rounds = self.backend.model.pack(units, budget.micro_tokens * ranks, self.mesh.data_size, budget.share_prefixes)
-        for loads in rounds:
+        shares = ([units[index] for index in loads[self.mesh.data_rank].units] for loads in rounds)
+        micros = (self.backend.model.micro_batch(own, budget.share_prefixes, device) for own in shares)
+        # Each is made a round early, so that its media are decoded meanwhile.
+        for loads, (micro, _) in zip(rounds, pairwise(chain(micros, [None])), strict=True):
             # Decided alike on all ranks, since recomputing repeats a block's collectives.
             self.backend.model.recompute = max(load.tokens for load in loads) > budget.recompute_above * ranks
-            members = loads[self.mesh.data_rank].units
-            micro = self.backend.model.micro_batch([units[index] for index in members], budget.share_prefixes, device)
-            yield members, micro, loads is rounds[-1]
+            yield loads[self.mesh.data_rank].units, micro, loads is rounds[-1]
 
     def _passes(
         self, units: Sequence[Unit], objective: Objective, counts: dict[str, float] | None = None

@@ -9,10 +9,12 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from jumar.errors import InputError, did_you_mean
+from jumar.models.processor import Processor
 from jumar.recipe.model import ModelOptions
 
 # Each of these is held against the stock model in the tests.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+VISION_FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -25,6 +27,8 @@ class Assets:
     config: Any
     tokenizer: Any
     generation: Any
+    processor: Processor | None = None
+    weights_name = "model"
 
     @classmethod
     def load(cls, folder: Path, options: ModelOptions) -> "Assets":
@@ -33,17 +37,24 @@ class Assets:
             if not any(any(folder.glob(name)) for name in ("tokenizer*", "vocab*")):
                 raise FileNotFoundError("it has no tokenizer files")
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+            if not tokenizer.chat_template and (file := folder / "chat_template.json").exists():  # a processor's
+                tokenizer.chat_template = json.loads(file.read_text(encoding="utf-8-sig"))["chat_template"]
             has_settings = (folder / "generation_config.json").exists()
             generation = (
                 GenerationConfig.from_pretrained(folder) if has_settings else GenerationConfig.from_model_config(config)
             )
         except Exception as error:
             raise InputError(f"Can't load the tokenizer or generation settings in {folder}: {error}") from None
-        if len(tokenizer) > config.vocab_size:
-            raise InputError(f"{folder}: the tokenizer has {len(tokenizer)} tokens, the model {config.vocab_size}.")
+        if len(tokenizer) > (vocabulary := config.get_text_config().vocab_size):
+            raise InputError(f"{folder}: the tokenizer has {len(tokenizer)} tokens, the model {vocabulary}.")
         if options.chat_template:
             tokenizer.chat_template = _template_text(options.chat_template, tokenizer)
-        return cls(config, tokenizer, generation)
+        processor = Processor.load(folder, config.vision_config) if has_vision(config) else None
+        return cls(config, tokenizer, generation, processor)
+
+    @property
+    def chat_template(self) -> Any:
+        return self.tokenizer.chat_template
 
     @property
     def stop_tokens(self) -> frozenset[int]:
@@ -56,9 +67,12 @@ class Assets:
 
     def save(self, folder: Path, dtype: str) -> None:
         config = copy.deepcopy(self.config)
-        config.dtype = dtype
+        for part in (config, config.get_text_config(), getattr(config, "vision_config", config)):
+            part.dtype = dtype
         config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+        if self.processor:
+            self.processor.save(folder)
         # Not save_pretrained, which refuses the harmless contradictions that many hub models ship with.
         settings = self.generation.to_diff_dict()
         settings.pop("_from_model_config", None)
@@ -71,20 +85,27 @@ def load_config(folder: Path, options: ModelOptions) -> Any:
     except (OSError, ValueError) as error:
         raise InputError(f"Can't read {folder / 'config.json'}: {error}") from None
     family = fields.pop("model_type", None) if isinstance(fields, dict) else None
-    if family not in FAMILIES:
-        raise InputError(f"{folder} holds a model of type '{family}'. Jumar trains: {', '.join(FAMILIES)}.")
+    if family not in (known := FAMILIES + VISION_FAMILIES):
+        raise InputError(f"{folder} holds a model of type '{family}'. Jumar trains: {', '.join(known)}.")
     try:
         config = AutoConfig.for_model(family, **_overridden(family, fields, options.config))
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"{folder / 'config.json'}, with model.config, is not valid: {error}") from None
+    # transformers reads only the outer flag, and vLLM only the inner.
+    config.get_text_config().tie_word_embeddings = config.tie_word_embeddings
     _refuse_unsupported(config)
     return config
 
 
+def has_vision(config: Any) -> bool:
+    return config.model_type in VISION_FAMILIES
+
+
 def context_limit(config: Any) -> int | None:
     """The length up to which a model with a sliding window attends to everything."""
+    config = config.get_text_config()
     kinds = getattr(config, "layer_types", None)
     return getattr(config, "sliding_window", None) if kinds is None or "sliding_attention" in kinds else None
 
@@ -104,6 +125,16 @@ def _overridden(family: str, fields: dict[str, Any], overrides: dict[str, Any]) 
     # Through the library once, which gathers the older spellings of the rotary settings in one block.
     fields = AutoConfig.for_model(family, **fields).to_dict()
     del fields["model_type"]
+    _override(family, fields, overrides)
+    return fields
+
+
+def _override(family: str, fields: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """A key that only a vision model's `text_config` has goes there."""
+    if "text_config" in fields:
+        inner = {key: value for key, value in overrides.items() if key not in fields}
+        _override(family, fields["text_config"], inner)
+        overrides = {key: value for key, value in overrides.items() if key in fields}
     if overrides.keys() & {"num_hidden_layers", "use_sliding_window", "max_window_layers"}:
         fields.pop("layer_types", None)
     for key, value in overrides.items():
@@ -111,16 +142,20 @@ def _overridden(family: str, fields: dict[str, Any], overrides: dict[str, Any]) 
             fields["rope_parameters"] |= {"rope_type" if name == "type" else name: item for name, item in value.items()}
         elif key == "rope_theta":
             fields["rope_parameters"][key] = value
+        elif key in ("text_config", "vision_config") and key in fields and isinstance(value, dict):
+            _override(family, fields[key], value)
         elif key in fields:
             fields[key] = value
         else:
             raise InputError(f"model.config: a {family} model has no '{key}'. {did_you_mean(key, fields)}")
-    return fields
 
 
 def _refuse_unsupported(config: Any) -> None:
     if getattr(config, "quantization_config", None):
         raise InputError("This model is quantised. Train its unquantised weights.")
+    config = config.get_text_config()
+    if hasattr(config, "linear_conv_kernel_dim") and (config.hidden_act != "silu" or config.linear_conv_kernel_dim < 2):
+        raise InputError("A Gated DeltaNet must have hidden_act silu, and a convolution of width 2 or more.")
     if getattr(config, "attention_dropout", 0):
         raise InputError("Attention dropout is not supported. Set model.config.attention_dropout=0.")
     if (kind := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):

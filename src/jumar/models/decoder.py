@@ -24,7 +24,7 @@ ATTENTION_NAME = "jumar"  # transformers builds no mask for a name that it has n
 
 
 def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, scaling: float, attend: Attend, **_: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, *, scaling: float, attend: Attend, **_: Any
 ) -> tuple[Tensor, None]:
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
     return attend(module.layer_idx, q, k, v, scaling)[None], None
@@ -37,7 +37,7 @@ class Decoder(Network):
     def __init__(self, lm: Any) -> None:
         super().__init__()
         self.lm: Any = lm
-        self.config = lm.config
+        self.config = lm.config.get_text_config()
         self.routers = Routers(lm)
         self._make_recomputable()
 
@@ -66,7 +66,7 @@ class Decoder(Network):
             return attend_across(group, len(micro), chain_attention, q, k, v, micro.chains, scale)
 
         with self.routers.recording() as routes:
-            hidden = self.hidden(part.tokens, part.positions, attend).index_select(0, part.loss_rows)
+            hidden = self._hidden_of(micro, part, attend).index_select(0, part.loss_rows)
         own = self._head(hidden, part.target_rows, part.target_tokens, temperature, entropy)
         return Scores(
             total(part.among_all(own.values), group),
@@ -81,6 +81,9 @@ class Decoder(Network):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm.lm_head(hidden).float()
+
+    def _hidden_of(self, micro: MicroBatch, part: Part, attend: Attend) -> Tensor:
+        return self.hidden(part.tokens, part.positions, attend)
 
     def _head(self, hidden: Tensor, rows: Tensor, tokens: Tensor, temperature: float, entropy: bool) -> Scores:
         return Scores(*head_scores(hidden, self.lm.lm_head.weight, rows, tokens, temperature, entropy))

@@ -1,8 +1,9 @@
-"""The model holds a layer's experts as two 3-D tensors; files hold them in three ways."""
+"""The model holds a layer's experts as two 3-D tensors; files hold them in four ways."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,11 @@ class Parts:
     names: list[list[str]]  # by expert, or one entry for all; an entry's tensors are joined on the output axis
     shape: tuple[int, ...]  # of each
     per_expert: bool = False
+    transposed: bool = False
 
     def read(self, files: WeightFiles, index: Index) -> Tensor:
+        if self.transposed:
+            return files.read(self.names[0][0], index[:1]).mT[(slice(None), *index[1:])].contiguous()
         if self.per_expert:
             experts, *rest = index or (slice(None),)
             rows = [torch.cat([files.read(name) for name in names])[tuple(rest)] for names in self.names[experts]]
@@ -31,12 +35,19 @@ class Parts:
         return torch.cat([files.read(name, index[:1]) for name in self.names[0]], dim=1)[(slice(None), *index[1:])]
 
 
-def stored_parts(name: str, shape: tuple[int, ...], stored: Container[str]) -> Parts:
+def stored_parts(name: str, shape: tuple[int, ...], stored: Mapping[str, tuple[int, ...]]) -> Parts:
     fused = _FUSED.fullmatch(name)
-    if not fused or name in stored:
+    if not fused:
         return Parts([[name]], shape)
     layer, projections = fused[1], _PROJECTIONS[fused[2]]
     experts, rows, columns = shape
+    if name in stored:
+        # Qwen3-VL's are transposed. One of the two may be square, but then the other is not.
+        hidden, inner = (rows, columns) if fused[2] == "down_proj" else (columns, rows // 2)
+        turned = stored.get(f"{layer}.gate_up_proj"), stored.get(f"{layer}.down_proj")
+        if turned == ((experts, hidden, 2 * inner), (experts, inner, hidden)):
+            return Parts([[name]], (experts, columns, rows), transposed=True)
+        return Parts([[name]], shape)
     rows //= len(projections)
     if f"{layer}.{projections[0]}" in stored:  # "merged": stacked, with gate and up apart
         return Parts([[f"{layer}.{projection}" for projection in projections]], (experts, rows, columns))
@@ -44,12 +55,22 @@ def stored_parts(name: str, shape: tuple[int, ...], stored: Container[str]) -> P
     return Parts(names, (rows, columns), per_expert=True)
 
 
-def in_hub_layout(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    fused = _FUSED.fullmatch(name)
-    if not fused:
+def in_hub_layout(name: str, tensor: Tensor, config: Any = None) -> Iterator[tuple[str, Tensor]]:
+    """`config` is the model's. The vision families keep a layer's experts together."""
+    fused, family = _FUSED.fullmatch(name), getattr(config, "model_type", None)
+    if not fused or family == "qwen3_5_moe":
         yield name, tensor
+        return
+    if family == "qwen3_vl_moe":
+        # transformers turns back only what it can tell by its shape.
+        yield name, tensor if _has_square_experts(config) else tensor.mT
         return
     projections = _PROJECTIONS[fused[2]]
     for expert, weights in enumerate(tensor):
         for projection, part in zip(projections, weights.chunk(len(projections)), strict=True):
             yield f"{fused[1]}.{expert}.{projection}.weight", part
+
+
+def _has_square_experts(config: Any) -> bool:
+    text = config.get_text_config()
+    return text.hidden_size in (text.moe_intermediate_size, 2 * text.moe_intermediate_size)

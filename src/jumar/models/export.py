@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from safetensors.torch import save_file
@@ -20,6 +21,22 @@ SHARD_BYTES = 2 << 30
 Read = Callable[[str], Tensor]
 
 
+class Saved(Protocol):
+    """A model without its weights, as checkpoints and exports store it."""
+
+    @property
+    def weights_name(self) -> str:
+        """Of the weights' file, without its suffix."""
+
+    @property
+    def config(self) -> Any: ...
+
+    @property
+    def chat_template(self) -> Any: ...
+
+    def save(self, folder: Path, dtype: str) -> None: ...
+
+
 def merged_weights(names: list[str], read: Read, options: ModelOptions) -> Iterator[tuple[str, Tensor]]:
     """The stock parameters, with their adapters added in."""
     known = set(names)
@@ -31,39 +48,40 @@ def merged_weights(names: list[str], read: Read, options: ModelOptions) -> Itera
             yield name, read(name)
 
 
-def write_model(folder: Path, assets: Assets, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
-    with _replacing(folder) as partial:
+def write_model(folder: Path, assets: Saved, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
+    with replacing(folder) as partial:
         assets.save(partial, str(dtype).removeprefix("torch."))
         shards, total = [], 0
-        for number, shard in enumerate(_shards(weights, dtype)):
+        for number, shard in enumerate(_shards(weights, dtype, assets.config)):
             save_file(shard, partial / f"{number}.shard", metadata={"format": "pt"})
             shards.append(list(shard))
             total += sum(tensor.nbytes for tensor in shard.values())
         places = {}
         for number, names in enumerate(shards):
-            file = "model.safetensors" if len(shards) == 1 else f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+            part = f"-{number + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+            file = f"{assets.weights_name}{part}.safetensors"
             (partial / f"{number}.shard").rename(partial / file)
             places |= dict.fromkeys(names, file)
         if len(shards) > 1:
             index = {"metadata": {"total_size": total}, "weight_map": places}
-            (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+            (partial / f"{assets.weights_name}.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def write_adapter(folder: Path, assets: Assets, factors: dict[str, Tensor], options: ModelOptions) -> None:
     assert options.lora
     targets = sorted({name.partition(".lora_")[0] for name in factors})
     tensors = {f"base_model.model.{name.replace('.default.', '.')}": value.cpu() for name, value in factors.items()}
-    with _replacing(folder) as partial:
+    with replacing(folder) as partial:
         peft_config(options.lora, targets, options.path).save_pretrained(str(partial))
         assets.tokenizer.save_pretrained(partial)
         save_file(tensors, partial / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
-def _shards(weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+def _shards(weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, config: Any) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
     for parameter in weights:
-        for name, tensor in in_hub_layout(*parameter):
+        for name, tensor in in_hub_layout(*parameter, config):
             if size >= SHARD_BYTES:
                 yield shard
                 shard.clear()
@@ -74,7 +92,7 @@ def _shards(weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Iterat
 
 
 @contextmanager
-def _replacing(folder: Path) -> Iterator[Path]:
+def replacing(folder: Path) -> Iterator[Path]:
     """A folder that takes `folder`'s place only once it is complete."""
     partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
     for leftover in (partial, old):

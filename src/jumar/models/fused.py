@@ -17,11 +17,14 @@ from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from jumar.devices.device import Device
+from jumar.kernels.delta_rule import delta_rule
 from jumar.kernels.examples import Sizes
+from jumar.kernels.full_attention import full_attention
 from jumar.kernels.rms_norm import rms_norm
 from jumar.kernels.rotary import rotary
 from jumar.kernels.selection import DENSE, MOE, select_kernels
 from jumar.kernels.swiglu import swiglu
+from jumar.models.memory import recurrent_layers
 from jumar.recipe.kernels import KernelOptions
 
 _ROTATE = "apply_rotary_pos_emb"
@@ -29,7 +32,7 @@ _ROTATE = "apply_rotary_pos_emb"
 
 def choose_kernels(config: Any, device: Device, dtype: torch.dtype, options: KernelOptions) -> dict[str, str]:
     """Tries the kernels that this model needs, at its own sizes, and names those chosen."""
-    config = config.get_text_config()
+    vision, config = getattr(config, "vision_config", None), config.get_text_config()
     heads = config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     tried_key_heads = min(key_heads, 2)
@@ -37,13 +40,18 @@ def choose_kernels(config: Any, device: Device, dtype: torch.dtype, options: Ker
         Sizes.usual(device.kind),
         hidden=config.hidden_size,
         inner=min(getattr(config, "moe_intermediate_size", None) or config.intermediate_size, 1024),
+        state_size=getattr(config, "linear_key_head_dim", Sizes.state_size),
         heads=heads // key_heads * tried_key_heads,
         key_heads=tried_key_heads,
         head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
         choices=min(getattr(config, "num_experts_per_tok", 1), Sizes.experts - 1),
     )
     operators = DENSE + MOE if hasattr(config, "num_experts_per_tok") else DENSE
-    return {verdict.operator: str(verdict) for verdict in select_kernels(device, dtype, options, sizes, operators)}
+    verdicts = select_kernels(device, dtype, options, sizes, operators + (delta_rule,) * bool(recurrent_layers(config)))
+    if vision:
+        sizes = replace(sizes, heads=2, head_size=vision.hidden_size // vision.num_heads)
+        verdicts += select_kernels(device, dtype, options, sizes, [full_attention])
+    return {verdict.operator: str(verdict) for verdict in verdicts}
 
 
 def use_fused_operators(model: nn.Module) -> None:

@@ -18,22 +18,39 @@ def head_size(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
+def recurrent_layers(config: Any) -> int:
+    return list(getattr(config, "layer_types", None) or ()).count("linear_attention")
+
+
+def memory_shapes(config: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """What a Gated DeltaNet layer keeps of a sequence: its convolution's last inputs, and its state."""
+    key_heads, heads = config.linear_num_key_heads, config.linear_num_value_heads
+    key, value = config.linear_key_head_dim, config.linear_value_head_dim
+    return (config.linear_conv_kernel_dim - 1, key_heads, 2 * key + heads // key_heads * value), (heads, key, value)
+
+
 def footprint(config: Any, element: int) -> Footprint:
     if config.model_type == "wan":
         # Its layer norms, gates and query and key norms keep about 13 float32 rows between them.
         block = (13 * 4 + 14 * element) * config.width + 2 * element * config.ffn_dim
         return _of_blocks(config.num_layers, block, config.width * element, kv_cache=0)
+    config = config.get_text_config()
     hidden, layers = config.hidden_size, config.num_hidden_layers
     queries = config.num_attention_heads * head_size(config)
     keys = config.num_key_value_heads * head_size(config)
     if experts := getattr(config, "num_experts_per_tok", 0):
         feed_forward = experts * (4 * config.moe_intermediate_size + 2 * hidden)
+        feed_forward += 4 * getattr(config, "shared_expert_intermediate_size", 0)
     else:
         feed_forward = 4 * config.intermediate_size
     # A norm keeps its input in float32, the normalised values and its output.
     normed = 2 * hidden + (queries + keys if config.model_type.startswith("qwen3") else 0)
     block = (4 + 2 * element) * normed + element * (2 * queries + 2 * keys + feed_forward)
-    return _of_blocks(layers, block, hidden * element, 2 * layers * keys * element)
+    if recurrent := recurrent_layers(config):
+        # The plain delta rule keeps about 20 float32 rows for each value head, its chunks' states among them.
+        heads, key, value = memory_shapes(config)[1]
+        block += 20 * 4 * heads * max(key, value) * recurrent // layers
+    return _of_blocks(layers, block, hidden * element, 2 * max(layers - recurrent, 1) * keys * element)
 
 
 def _of_blocks(layers: int, block: int, checkpoint: int, kv_cache: int) -> Footprint:

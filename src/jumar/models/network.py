@@ -30,6 +30,7 @@ class Network(nn.Module, ABC):
     config: Any
     recompute = False
     offload = False  # whether the inputs of recomputed blocks wait in host memory
+    runs_every_weight = False  # whether no part may sit out an update, as a vision tower does with only text
     sequence: ProcessGroup | None = None  # the ranks that share each micro-batch
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,7 +23,8 @@ class MicroBatch:
     def __init__(self, units: Sequence[Unit], share: bool, device: torch.device) -> None:
         self.device = device
         self.samples = [sample for unit in units for sample in unit]
-        self.tree = tree = build_tree([sample.tokens for sample in self.samples], share)
+        media = [sample.media for sample in self.samples]
+        self.tree = tree = build_tree([sample.tokens for sample in self.samples], share, media)
         self.chains = group_chains(tree.chain_lengths, tree.chain_paths, device)
 
         # A target is predicted at its parent, which need not be the row before it, and may have other children.
@@ -34,7 +35,7 @@ class MicroBatch:
         self.target_sample = self._tensor(np.repeat(np.arange(len(parents)), self.target_counts))
 
     @classmethod
-    def filler(cls, device: torch.device) -> "MicroBatch":
+    def filler(cls, device: torch.device) -> Self:
         """For a rank with no work, which must still join the others' collectives."""
         return cls([(Sample(np.zeros(2, np.int32), np.array([False, True])),)], False, device)
 
@@ -60,8 +61,9 @@ class Part:
     def __init__(self, micro: MicroBatch, index: int = 0, count: int = 1) -> None:
         self._micro, size = micro, -(-len(micro) // count)
         self._start, self._stop = index * size, (index + 1) * size
+        padding = 0, size * count - len(micro)
         self.tokens, self.positions = (
-            self._tensor(np.pad(row, (0, size * count - len(row)))[self._start : self._stop])
+            self._tensor(np.pad(row, [(0, 0)] * (row.ndim - 1) + [padding])[..., self._start : self._stop])
             for row in (micro.tree.tokens, micro.tree.positions)
         )
         targets, parents = self._own(micro.parents)

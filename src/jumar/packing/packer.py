@@ -40,9 +40,10 @@ def pack(units: Sequence[Unit], budget: int, ranks: int = 1, share: bool = True)
     """Rounds of one micro-batch for each rank; a load may be empty. Only a lone unit may exceed `budget`."""
     if not units:
         return []
-    order = sorted(range(len(units)), key=lambda i: sort_key(units[i][0].tokens)) if share else range(len(units))
+    identities = [unit[0].identity for unit in units]
+    order = sorted(range(len(units)), key=lambda i: sort_key(identities[i])) if share else range(len(units))
     loads = [_unit_load(index, units[index], share) for index in order]
-    leads = [units[index][0].tokens for index in order]
+    leads = [identities[index] for index in order]
     shared = [common_prefix(a, b) if share else 0 for a, b in pairwise(leads)]
     root = min(shared, default=0)
 
@@ -68,7 +69,7 @@ def cost_of(length: int) -> float:
 
 def _unit_load(index: int, unit: Unit, share: bool) -> Load:
     lengths = [len(sample) for sample in unit]
-    shared = [common_prefix(a.tokens, b.tokens) for a, b in pairwise(unit)] if share else []
+    shared = [common_prefix(a.identity, b.identity) for a, b in pairwise(unit)] if share else []
     return Load(
         (index,), sum(lengths) - sum(shared), sum(lengths), sum(map(cost_of, lengths)) - sum(map(cost_of, shared))
     )

@@ -2,24 +2,37 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jumar.types import Tokens
+from jumar.types import Media, Tokens, identity, moved
 
 Rows = NDArray[np.int64]
 
 
-def sort_key(tokens: Tokens) -> bytes:
+def sort_key(tokens: NDArray[Any]) -> bytes:
     """Orders sequences so that those with a common prefix are neighbours, and a prefix comes first."""
-    return tokens.astype(">u4").tobytes()
+    return tokens.astype(">u8").tobytes()
 
 
-def common_prefix(a: Tokens, b: Tokens) -> int:
+def common_prefix(a: NDArray[Any], b: NDArray[Any]) -> int:
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
     return int(differs.argmax()) if differs.any() else length
+
+
+def positions_of(length: int, media: Media) -> Rows:
+    """[time, row, column] for each token. Text advances all three; a picture lies at one time, and spans the others."""
+    positions = np.tile(np.arange(length), (3, 1))
+    for span in media:
+        _, rows, columns = span.medium.grid
+        positions[1:, span.start : span.stop] = positions[0, span.start] + np.indices((rows, columns)).reshape(2, -1)
+        positions[0, span.start : span.stop] = positions[0, span.start]
+        positions[:, span.stop :] -= len(span) - max(rows, columns)
+    return positions
 
 
 @dataclass(frozen=True)
@@ -27,35 +40,58 @@ class PrefixTree:
     """Laid out as chains, one for each leaf: a chain's own tokens follow one another in the row."""
 
     tokens: Tokens
-    positions: Rows
+    positions: Rows  # [tokens] or, with media, [3, tokens]
     paths: list[Rows]  # for each sequence, the row of each of its tokens
     chain_lengths: list[int]
     chain_paths: list[Rows]  # from the root to each chain's leaf
+    media: Media = ()  # at their rows
 
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def chain_parents(self) -> list[int]:
+        """The row that each chain follows; -1 for a root."""
+        chains = zip(self.chain_lengths, self.chain_paths, strict=True)
+        return [int(path[-length - 1]) if len(path) > length else -1 for length, path in chains]
 
-def build_tree(sequences: Sequence[Tokens], share: bool = True) -> PrefixTree:
-    order = sorted(range(len(sequences)), key=lambda i: sort_key(sequences[i])) if share else range(len(sequences))
+
+def build_tree(sequences: Sequence[Tokens], share: bool = True, media: Sequence[Media] = ()) -> PrefixTree:
+    """`media` has each sequence's, if any has some."""
+    media = media or [()] * len(sequences)
+    if not share:
+        return lay_out(sequences, media, dict.fromkeys(range(len(sequences)), 0))
+    identities = list(map(identity, sequences, media))
+    order = sorted(range(len(sequences)), key=lambda i: sort_key(identities[i]))
+    shared = {b: common_prefix(identities[a], identities[b]) for a, b in pairwise(order)}
+    return lay_out(sequences, media, {order[0]: 0} | shared)
+
+
+def lay_out(sequences: Sequence[Tokens], media: Sequence[Media], order: dict[int, int]) -> PrefixTree:
+    """`order` lists the sequences, each with the number of tokens that it shares with the one before."""
     paths: dict[int, Rows] = {}
     tokens, positions = [], []
     chain_lengths: list[int] = []
     chain_paths: list[Rows] = []
-    previous, path, size = sequences[0][:0], np.empty(0, np.int64), 0
-    for index in order:
-        sequence = sequences[index]
-        shared = common_prefix(previous, sequence) if share else 0
+    spans: list[Any] = []
+    path, size, has_media = np.empty(0, np.int64), 0, any(media)
+    for index, shared in order.items():
+        sequence, extends = sequences[index], shared and shared == len(path)
         own = len(sequence) - shared
         paths[index] = path = np.concatenate([path[:shared], np.arange(size, size + own)])
-        if shared and shared == len(previous):
+        if extends:
             chain_lengths[-1] += own
             chain_paths[-1] = path
         else:
             chain_lengths.append(own)
             chain_paths.append(path)
         tokens.append(sequence[shared:])
-        positions.append(np.arange(shared, len(sequence)))
-        previous, size = sequence, size + own
+        if has_media:
+            positions.append(positions_of(len(sequence), media[index])[:, shared:])
+            spans += moved([span for span in media[index] if span.start >= shared], size - shared)
+        else:
+            positions.append(np.arange(shared, len(sequence)))
+        size += own
     in_order = [paths[index] for index in range(len(sequences))]
-    return PrefixTree(np.concatenate(tokens), np.concatenate(positions), in_order, chain_lengths, chain_paths)
+    row = np.concatenate(tokens), np.concatenate(positions, axis=-1)
+    return PrefixTree(*row, in_order, chain_lengths, chain_paths, tuple(spans))

@@ -29,7 +29,9 @@ def check_layout(options: ParallelOptions, ranks: int, config: Any = None) -> No
     _must_divide("expert", options.expert, ranks // options.replicas, of_a_replica)
     if config is None:
         return
+    config = getattr(config, "text_config", config)
     _must_divide("sequence", options.sequence, config.num_attention_heads, "the model's attention heads")
+    _must_divide("sequence", options.sequence, getattr(config, "linear_num_key_heads", 0), "its DeltaNets' key heads")
     if options.expert > 1 and not getattr(config, "num_experts", 0):
         raise InputError(f"parallel.expert is {options.expert}, but a {config.model_type} model has no experts.")
     _must_divide("expert", options.expert, getattr(config, "num_experts", 0), "the model's experts")

@@ -5,7 +5,9 @@ from pydantic import Field, field_validator
 from jumar.recipe.section import Count, Section, Share
 
 Cell = str | int | float | bool
-Column = Literal["text", "messages", "system", "prompt", "input", "completion", "chosen", "rejected", "ground_truth"]
+Column = Literal[
+    "text", "messages", "system", "prompt", "input", "completion", "chosen", "rejected", "ground_truth", "video"
+]
 
 
 class DataEntry(Section):
@@ -16,13 +18,32 @@ class DataEntry(Section):
     weight: Annotated[float, Field(gt=0)] | None = None
     """This entry's share of the rows drawn, relative to the others. With no weights, entries are simply joined."""
     where: dict[str, Cell | list[Cell]] = {}
-    """Keeps only the rows in which each of these columns has this value, or one of these values."""
+    """Keeps only the rows in which each of these columns has this value, or one of these values. `*` is any text."""
     domain: str | None = None
     """Sets the `domain` column of these rows, which picks their reward."""
     subset: str | None = None
     """The configuration of a hub data set."""
     split: str | None = None
     """The split of a hub data set or folder. By default train, or for `data.eval` validation, else test."""
+
+
+class MediaOptions(Section):
+    """Unset budgets are those of the model's processor. A token is 32 x 32 pixels."""
+
+    root: str = "."
+    """The folder from which the paths in rows start."""
+    fetch_urls: bool = False
+    """Downloads the pictures and clips that rows name by URL."""
+    min_pixels: Count | None = None
+    """A smaller picture is enlarged."""
+    max_pixels: Count | None = None
+    """A larger picture is shrunk."""
+    fps: Annotated[float, Field(gt=0)] | None = None
+    """Frames taken from each second of a clip."""
+    max_frames: Annotated[Count, Field(ge=2)] | None = None
+    """The most frames of a clip. They are spread evenly over all of it."""
+    max_video_pixels: Count | None = None
+    """Of all a clip's frames together. A token takes two frames."""
 
 
 class DataOptions(Section):
@@ -38,6 +59,7 @@ class DataOptions(Section):
     """Names the column that holds each field, where it isn't recognised, as in {prompt: title, completion: body}."""
     template_options: dict[str, Any] = {}
     """Variables for the chat template, as in {enable_thinking: false}."""
+    media: MediaOptions = MediaOptions()
     streaming: bool = False
     """Reads `data.train` as it is needed, for a corpus larger than memory. Its length is then unknown."""
     overlong: Literal["skip", "cut"] = "skip"

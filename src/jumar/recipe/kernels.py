@@ -24,6 +24,8 @@ class KernelOptions(Section):
     """The experts' matrix products."""
     moe_unpermute: Wish | None = None
     """Summing each token's experts."""
+    delta_rule: Wish | None = None
+    """The recurrence of Qwen3.5's Gated DeltaNet layers."""
 
     def wish(self, operator: str) -> Wish:
         return getattr(self, operator) or self.default

@@ -8,7 +8,7 @@ import numpy as np
 from jumar.data.chat import ChatFormat
 from jumar.rollout.episode import Turn
 from jumar.seeds import derive_seed
-from jumar.types import Message, Request, Sample, Sampler, Session, Tokens
+from jumar.types import Message, Passage, Request, Sample, Sampler, Session, moved
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class View:
     chat: list[Message]
     new: int  # how many of its last messages follow this player's previous reply; all, for a prompt of its own
     tools: list[Message] | None = None
-    tokens: Tokens | None = None  # the chat, if it is already rendered
+    opening: Passage | None = None  # the chat, if it is already rendered
     group: int = 0  # its place among the groups in play
 
 
@@ -37,36 +37,40 @@ class ModelPlayer:
 
     async def act(self, view: View) -> Turn | None:
         sample = self._sample if view.new < len(view.chat) else None
-        prompt = self._opening(view) if sample is None else self._continued(sample, view)
+        prompt, media = self._opening(view) if sample is None else self._continued(sample, view)
         room = min(self._settings.max_new_tokens, self._max_length - len(prompt))
         if room < 1:
             return None
         self._turns += 1
         seed = derive_seed(self._seed, self._turns)
-        request = replace(self._settings, tokens=prompt, max_new_tokens=room, seed=seed, route=view.group)
+        request = replace(self._settings, tokens=prompt, media=media, max_new_tokens=room, seed=seed, route=view.group)
         completion = await self._sampler.generate(request)
 
         if sample is None:
             self._sample = sample = Sample(prompt[:0], np.zeros(0, bool), {"sampler_logprob": np.zeros(0, np.float32)})
         given = len(prompt) - len(sample)
-        sample.tokens = np.concatenate([prompt, completion.tokens])
+        sample.tokens, sample.media = np.concatenate([prompt, completion.tokens]), media
         sample.trained = np.concatenate([sample.trained, np.zeros(given, bool), np.ones(len(completion.tokens), bool)])
         logprobs = [sample.columns["sampler_logprob"], np.zeros(given, np.float32), completion.logprobs]
         sample.columns["sampler_logprob"] = np.concatenate(logprobs)
+        if completion.versions is not None:
+            versions = [sample.columns.get("version", ()), np.zeros(given), completion.versions]
+            sample.columns["version"] = np.concatenate(versions, dtype=np.float32)
 
         written = completion.tokens.tolist()
         reply = self._chat.tokenizer.decode(written[:-1] if written[-1] in request.stop_tokens else written)
         return Turn(reply, completion.finish == "length", sample, slice(len(prompt), len(sample)))
 
-    def _opening(self, view: View) -> Tokens:
-        return self._chat.prompt(view.chat, view.tools) if view.tokens is None else view.tokens
+    def _opening(self, view: View) -> Passage:
+        return view.opening or self._chat.opening(view.chat, view.tools)
 
-    def _continued(self, sample: Sample, view: View) -> Tokens:
+    def _continued(self, sample: Sample, view: View) -> Passage:
         end = self._chat.end_of_turn
         closing = np.array([] if end is None or sample.tokens[-1] == end else [end], np.int32)
         seen = len(view.chat) - view.new
         following = self._chat.continuation(view.chat[:seen], view.chat[seen:], view.tools)
-        return np.concatenate([sample.tokens, closing, following])
+        media = sample.media + moved(following.media, len(sample) + len(closing))
+        return Passage(np.concatenate([sample.tokens, closing, following.tokens]), media)
 
 
 class RandomPlayer:

@@ -2,7 +2,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from jumar.types import Session, Tokens
+from jumar.types import Passage, Session
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Problem:
     origin: str
     tag: str | None = None
     seed: int = 0
-    tokens: Tokens | None = None  # the first prompt, if it is already rendered
+    opening: Passage | None = None  # the first prompt, if it is already rendered
     windowed: bool = False  # each turn has a prompt of its own
 
 

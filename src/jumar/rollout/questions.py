@@ -7,7 +7,7 @@ from jumar.data.feed import Feed
 from jumar.errors import InputError
 from jumar.rewards.grader import Grader
 from jumar.rollout.problem import Problem
-from jumar.types import Message, Observation, Prompt
+from jumar.types import Message, Observation, Passage, Prompt
 
 
 class Questions:
@@ -36,7 +36,8 @@ class Questions:
     def _problem(self, prompt: Prompt) -> Problem:
         self._grader.check_row(prompt.row, prompt.origin)
         session = partial(_Question, prompt, self._grader)
-        return Problem(session, prompt.origin, self._grader.domain(prompt.row), tokens=prompt.tokens)
+        opening = Passage(prompt.tokens, prompt.media)
+        return Problem(session, prompt.origin, self._grader.domain(prompt.row), opening=opening)
 
 
 class _Question:

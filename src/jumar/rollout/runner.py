@@ -57,7 +57,7 @@ async def _take_turns(episode: Episode, problem: Problem, session: Session, play
             chat = session.windowed()
             view = View(chat, len(chat), tools)
         else:
-            view = View(episode.messages, len(observation.messages), tools, None if episode.turns else problem.tokens)
+            view = View(episode.messages, len(observation.messages), tools, None if episode.turns else problem.opening)
         turn = await player.act(replace(view, group=group))
         if turn is None:
             if not episode.turns:

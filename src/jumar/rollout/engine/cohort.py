@@ -6,17 +6,22 @@ product; each member's own keys lie beside them. Nothing is gathered or copied f
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from jumar.models.delta_net import Inputs, one_step
+from jumar.rollout.engine.memories import Memories
+from jumar.rollout.engine.prefix_cache import Entry
 from jumar.rollout.engine.sequence import Sequence
 
 _FIRST_CAPACITY = 32
 
 
 class Cohort:
-    def __init__(self, groups: list[tuple[Tensor, list[Sequence]]]) -> None:
+    def __init__(self, groups: list[tuple[Tensor, list[Sequence]]], memories: Memories | None = None) -> None:
         """`groups` pairs each prompt's keys and values with the sequences that continue it."""
+        self.memories = memories  # of the members, in the order of `seats`
         self.prompts = [kv for kv, _ in groups]
         self.length = 0  # of each member's own keys
         like = self.prompts[0]
@@ -60,13 +65,21 @@ class Cohort:
         out = out.transpose(1, 2).reshape(rows * width, -1, size)
         return out if self._taken is None else out.index_select(0, self._taken)
 
-    def retire(self) -> Iterator[tuple[Sequence, list[Tensor]]]:
-        """Takes out the finished sequences, each with the keys and values of all but its last token."""
-        finished = [sequence for sequence in self.seats if sequence.finish]
-        for sequence in finished:
+    def recur(self, layer: int, inputs: Inputs) -> Tensor:
+        assert self.memories
+        return one_step(inputs, self.memories.layer(layer))
+
+    def retire(self) -> Iterator[tuple[Sequence, Entry]]:
+        """Takes out the finished sequences, each with what all but its last token left."""
+        finished = [(number, sequence) for number, sequence in enumerate(self.seats) if sequence.finish]
+        for number, sequence in finished:
             row, seat = self.seats[sequence]
-            yield sequence, [self.prompts[row], self.own[:, :, row, :, seat, : self.length].transpose(2, 3).clone()]
+            pieces = [self.prompts[row], self.own[:, :, row, :, seat, : self.length].transpose(2, 3).clone()]
+            read = np.append(sequence.identity, np.array(sequence.tokens[:-1], np.int32))
+            yield sequence, Entry(read, pieces, self.memories.of([number]) if self.memories else None)
         if finished:
+            if self.memories:
+                self.memories = self.memories.of([n for n, sequence in enumerate(self.seats) if not sequence.finish])
             self._seat(self._packed({s: place for s, place in self.seats.items() if not s.finish}))
 
     def _packed(self, seats: dict[Sequence, tuple[int, int]]) -> dict[Sequence, tuple[int, int]]:

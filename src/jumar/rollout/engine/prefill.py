@@ -1,7 +1,7 @@
 """Runs prompts through the model as a prefix tree, leaving out what is cached."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,65 +10,104 @@ from torch import Tensor
 
 from jumar.kernels.attention import chain_attention
 from jumar.kernels.chains import group_chains
+from jumar.kernels.forest import Forest
 from jumar.models.decoder import Decoder
-from jumar.models.memory import head_size
-from jumar.packing.tree import build_tree, common_prefix
-from jumar.rollout.engine.prefix_cache import PrefixCache, span_of
-from jumar.types import Tokens
+from jumar.models.delta_net import Inputs, Recur, over_forest
+from jumar.models.memory import head_size, recurrent_layers
+from jumar.packing.sights import Sights
+from jumar.packing.tree import common_prefix, lay_out
+from jumar.rollout.engine.memories import Memories
+from jumar.rollout.engine.prefix_cache import Entry, PrefixCache, span_of
+from jumar.rollout.engine.sequence import Sequence
 
 
 @dataclass
 class Prefilled:
     kv: Tensor
+    memories: Memories | None
     hidden: Tensor  # at the last token
     computed: int  # tokens
 
 
-def prefill(model: Decoder, cache: PrefixCache, prompts: list[Tokens], budget: int) -> Iterator[Prefilled]:
-    """`prompts` are distinct and in `sort_key` order. A forward pass takes about `budget` new tokens."""
+def prefill(model: Decoder, cache: PrefixCache, sequences: list[Sequence], budget: int) -> Iterator[Prefilled]:
+    """Their prompts are distinct and in `sort_key` order. A forward pass takes about `budget` new tokens."""
     waiting: list[_Prompt] = []
     size = 0
-    for tokens in prompts:
-        prompt = _Prompt(tokens, common_prefix(waiting[-1].tokens, tokens) if waiting else 0, cache)
+    for sequence in sequences:
+        prompt = _Prompt(sequence, waiting[-1] if waiting else None, cache)
         if waiting and size + prompt.new > budget:
             yield from _run(model, cache, waiting)
-            waiting, size, prompt = [], 0, _Prompt(tokens, 0, cache)
+            waiting, size, prompt = [], 0, _Prompt(sequence, None, cache)
         waiting.append(prompt)
         size += prompt.new
     yield from _run(model, cache, waiting)
 
 
 class _Prompt:
-    def __init__(self, tokens: Tokens, shared: int, cache: PrefixCache) -> None:
-        self.tokens, self.shared = tokens, shared  # `shared` with the prompt before it
-        cached, self.pieces = cache.longest(tokens[:-1])  # the last token is always run, for its hidden state
-        self.known = max(shared, cached)
-        self.new = len(tokens) - self.known
+    def __init__(self, sequence: Sequence, before: "_Prompt | None", cache: PrefixCache) -> None:
+        self.request, self.identity = sequence.request, sequence.identity
+        # The last token is always run, for its hidden state.
+        self.cached, self.entry = cache.longest(self.identity[:-1])
+        self.shared = common_prefix(before.identity, self.identity) if before else 0
+        if before and before.entry.memories and self.shared <= before.cached:  # there is no state at that fork
+            self.shared = 0
+        self.known = max(self.shared, self.cached)
+        self.new = len(self.identity) - self.known
 
 
 def _run(model: Decoder, cache: PrefixCache, prompts: list[_Prompt]) -> list[Prefilled]:
     config, like = model.config, model.lm.lm_head.weight
-    tree = build_tree([prompt.tokens for prompt in prompts])
+    requests, order = [prompt.request for prompt in prompts], dict(enumerate(prompt.shared for prompt in prompts))
+    tree = lay_out([request.tokens for request in requests], [request.media for request in requests], order)
 
     def on_device(array: Any) -> Tensor:
         return torch.from_numpy(array.astype(np.int64)).to(like.device)
 
-    kv = like.new_empty(config.num_hidden_layers, 2, len(tree), config.num_key_value_heads, head_size(config))
-    for prompt, path in zip(prompts, tree.paths, strict=True):
-        if prompt.known > prompt.shared:
-            first = int(path[prompt.shared])
-            kv[:, :, first : first + prompt.known - prompt.shared] = span_of(prompt.pieces, prompt.shared, prompt.known)
     new_rows = np.concatenate([path[prompt.known :] for prompt, path in zip(prompts, tree.paths, strict=True)])
     rows, counts = on_device(new_rows), [prompt.new for prompt in prompts]
+    places = np.full(len(tree), -1)  # of the tree's rows, among the new ones
+    places[new_rows] = np.arange(len(new_rows))
+    more: dict[str, Any] = {}
+    if media := tuple(replace(span, start=int(places[span.start])) for span in tree.media if places[span.start] >= 0):
+        more["sights"] = Sights(media, len(new_rows))
+
+    layers = config.num_hidden_layers - recurrent_layers(config)
+    kv = like.new_empty(layers, 2, len(tree), config.num_key_value_heads, head_size(config))
+    for prompt, path in zip(prompts, tree.paths, strict=True):
+        if prompt.known > prompt.shared:
+            first, cached = int(path[prompt.shared]), span_of(prompt.entry.pieces, prompt.shared, prompt.known)
+            kv[:, :, first : first + prompt.known - prompt.shared] = cached
     chains = group_chains(counts, tree.paths, like.device)
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         keys, values = kv[layer]
         return chain_attention(q, keys.index_copy_(0, rows, k), values.index_copy_(0, rows, v), chains, scale)
 
-    hidden = model.hidden(on_device(tree.tokens[new_rows]), on_device(tree.positions[new_rows]), attend)
+    memories = None
+    if recurrent_layers(config):
+        parents = [
+            int(places[path[prompt.known - 1]]) if prompt.known > prompt.cached else -1 - number
+            for number, (prompt, path) in enumerate(zip(prompts, tree.paths, strict=True))
+        ]
+        blank = Memories.blank(config, 1, like.device)
+        memories = Memories.joined([prompt.entry.memories or blank for prompt in prompts])
+        more["recur"] = _recurrence(Forest(counts, parents, config.linear_conv_kernel_dim, like.device), memories)
+
+    hidden = model.hidden(on_device(tree.tokens[new_rows]), on_device(tree.positions[..., new_rows]), attend, **more)
     results = []
-    for prompt, path, last in zip(prompts, tree.paths, hidden[on_device(np.cumsum(counts) - 1)], strict=True):
-        results.append(Prefilled(kv.index_select(2, on_device(path)), last, prompt.new))
-        cache.add(prompt.tokens, [results[-1].kv])
+    for number, last in enumerate(hidden[on_device(np.cumsum(counts) - 1)]):
+        own_kv, own = kv.index_select(2, on_device(tree.paths[number])), memories.of([number]) if memories else None
+        results.append(Prefilled(own_kv, own, last, counts[number]))
+        cache.add(Entry(prompts[number].identity, [own_kv], own))
     return results
+
+
+def _recurrence(forest: Forest, memories: Memories) -> Recur:
+    """Starts from `memories`, and leaves in them those at the prompts' ends."""
+
+    def recur(layer: int, inputs: Inputs) -> Tensor:
+        output, last = over_forest(inputs, forest, memories.layer(layer))
+        memories.inputs[layer], memories.states[layer] = last
+        return output
+
+    return recur

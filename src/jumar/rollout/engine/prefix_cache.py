@@ -1,47 +1,63 @@
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from jumar.packing.tree import common_prefix, sort_key
-from jumar.types import Tokens
+from jumar.rollout.engine.memories import Memories
+
+
+@dataclass(frozen=True)
+class Entry:
+    identity: NDArray[Any] = field(default_factory=lambda: np.zeros(0, np.int32))
+    pieces: list[Tensor] = field(default_factory=list)  # of its keys and values
+    memories: Memories | None = None
 
 
 class PrefixCache:
-    """Keys and values of earlier prompts and turns, so that a longer prompt computes only what is new."""
+    """What earlier prompts and turns left, so that a longer prompt computes only what is new."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity  # in tokens
-        self._entries: OrderedDict[bytes, tuple[Tokens, list[Tensor]]] = OrderedDict()  # least recently used first
+    def __init__(self, capacity: int, memory_tokens: int = 0) -> None:
+        self.capacity, self._memory_tokens = capacity, memory_tokens
+        self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # least recently used first; none begins another
         self._sorted: list[bytes] = []
         self._size = 0
 
-    def longest(self, tokens: Tokens) -> tuple[int, list[Tensor]]:
-        """How many leading tokens are held, and the pieces of an entry that begins with them."""
-        place = bisect_left(self._sorted, sort_key(tokens))
+    def longest(self, identity: NDArray[Any]) -> tuple[int, Entry]:
+        """How many leading tokens are held, and an entry that begins with them. One with memories serves only whole."""
+        place = bisect_right(self._sorted, sort_key(identity))
         neighbours = self._sorted[max(place - 1, 0) : place + 1]
-        length, key = max(((common_prefix(self._entries[key][0], tokens), key) for key in neighbours), default=(0, b""))
+        length, key = max(((self._usable(self._entries[key], identity), key) for key in neighbours), default=(0, b""))
         if not length:
-            return 0, []
+            return 0, Entry()
         self._entries.move_to_end(key)
-        return length, self._entries[key][1]
+        return length, self._entries[key]
 
-    def add(self, tokens: Tokens, pieces: list[Tensor]) -> None:
-        key = sort_key(tokens)
+    def add(self, entry: Entry) -> None:
+        key = sort_key(entry.identity)
         place = bisect_left(self._sorted, key)
         if place < len(self._sorted) and self._sorted[place].startswith(key):
             return
         self._sorted.insert(place, key)
-        self._entries[key] = tokens, pieces
-        self._size += len(tokens)
+        self._entries[key] = entry
+        self._size += len(entry.identity) + self._memory_tokens
         if place and key.startswith(self._sorted[place - 1]):
             self._remove(self._sorted[place - 1])
         while self._size > self.capacity:
             self._remove(next(iter(self._entries)))
 
+    @staticmethod
+    def _usable(entry: Entry, identity: NDArray[Any]) -> int:
+        length = common_prefix(entry.identity, identity)
+        return 0 if entry.memories and length < len(entry.identity) else length
+
     def _remove(self, key: bytes) -> None:
-        self._size -= len(self._entries.pop(key)[0])
+        self._size -= len(self._entries.pop(key).identity) + self._memory_tokens
         del self._sorted[bisect_left(self._sorted, key)]
 
 
