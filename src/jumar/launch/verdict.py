@@ -86,24 +86,25 @@ def _failure(first: RankState, failed: list[RankState]) -> Verdict:
 
 
 def _hang(running: list[RankState], seconds: float) -> Verdict | None:
-    if silent := [rank for rank in running if rank.silent > seconds]:
-        culprit, what = max(silent, key=lambda rank: rank.silent), "has not answered"
+    busy, quietest = [rank for rank in running if not rank.waiting], max(running, key=lambda rank: rank.silent)
+    deadlocked = all(rank.stalled > seconds for rank in running)
+    if not (quietest.silent > seconds or deadlocked or any(rank.stalled > seconds for rank in busy)):
+        return None
+    if quietest.silent > seconds / 2:  # the others may have stalled a little before it fell silent
+        culprit, what = quietest, f"has not answered for {quietest.silent:.0f} s"
     else:
-        busy = [rank for rank in running if not rank.waiting]
-        if not any(rank.stalled > seconds for rank in busy) and not all(rank.stalled > seconds for rank in running):
-            return None
         # Ranks that wait inside a device collective look stalled too, but they are further on, and alike.
         alike = Counter(_line(rank) for rank in running)
         culprit = min(
             (rank for rank in busy or running if rank.stalled > seconds / 2),
             key=lambda rank: ("torch/distributed" in _line(rank), rank.passes, alike[_line(rank)]),
         )
-        what = "has made no progress"
+        what = f"has made no progress for {culprit.stalled:.0f} s"
     others: dict[str, list[str]] = {}
     for rank in running:
         if rank is not culprit:
             others.setdefault(_line(rank), []).append(str(rank.rank))
-    message = f"{culprit} hangs: it {what} for {seconds:g} s (launch.hang_seconds).{_where(culprit, 'Its stack')}"
+    message = f"{culprit} hangs: it {what} (launch.hang_seconds is {seconds:g}).{_where(culprit, 'Its stack')}"
     for line, numbers in others.items():
         more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
         message += f"\nRank {', '.join(numbers[:8])}{more}: {line}"

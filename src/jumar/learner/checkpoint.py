@@ -77,7 +77,7 @@ class Checkpoint:
 
 def write_checkpoint(folder: Path, state: State, manifest: dict[str, Any], peers: GlooPeers | Alone) -> None:
     """A collective. Each rank writes its tensors and takes their checksums; the first then seals the folder."""
-    writer = dcp.FileSystemWriter(folder / "tensors", per_thread_copy_ahead=0)
+    writer = _Writer(folder / "tensors", per_thread_copy_ahead=0)
     group = peers.group if isinstance(peers, GlooPeers) else None
     with _unwrapped():
         dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
@@ -122,6 +122,14 @@ def _unwrapped() -> Iterator[None]:
         yield
     except CheckpointException as wrapper:
         raise next(iter(wrapper.failures.values()))[0] from None
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:  # torch hides a failed write behind an assertion of its own
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 
 
 class _Reader(dcp.FileSystemReader):

@@ -1,6 +1,8 @@
 """A run's checkpoints. Each is written in the background, under a hidden name until it is complete."""
 
+import errno
 import logging
+import os
 import re
 import shutil
 import uuid
@@ -68,8 +70,8 @@ class Checkpoints:
         self._writing = self._thread.submit(self._write, step, staged, hidden, {"step": step, **manifest})
 
     def poll(self) -> None:
-        """Raises if the save under way has failed."""
-        if self._writing and self._writing.done():
+        """A collective. Raises, on all ranks at once, if the save under way has failed."""
+        if self._writing and all(self.mesh.peers.gather(self._writing.done())):
             self.wait()
 
     def wait(self) -> None:
@@ -103,9 +105,8 @@ class Checkpoints:
         except Exception as error:
             if self.mesh.peers.size > 1 and "gloo" in str(error):  # a rank is gone, which is not the disk's fault
                 raise
-            # torch reports a full disk as a fault of its own writer.
-            full = shutil.disk_usage(self.folder.parent).free < 1 << 20
-            reason = "the disk is full" if full else (str(error.__context__ or error) or repr(error)).splitlines()[0]
+            reason = (str(error) or repr(error)).splitlines()[0]
+            reason = "the disk is full" if os.strerror(errno.ENOSPC) in reason else reason
             if self.mesh.peers.rank == 0:
                 shutil.rmtree(hidden, ignore_errors=True)
             kept = "There is no earlier one."

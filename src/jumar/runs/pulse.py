@@ -47,8 +47,7 @@ class Pulse:
 
     def reading(self) -> dict[str, Any]:
         """Taken from another thread."""
-        frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
-        places = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
+        places = _stack()
         waiting = next((file for file, _, _ in places if file.startswith(_PACKAGE)), None) == peers.__file__
         progress, now = self._progress(), time.monotonic()
         if (mark := (self._passes, self._phases, progress, waiting)) != self._mark or (
@@ -62,3 +61,16 @@ class Pulse:
             "passes": self._passes,
             "stack": [f"{file}:{line} in {name}" for file, line, name in reversed(places[:_DEEPEST])],
         }
+
+
+def _stack() -> list[tuple[str, int, str]]:
+    """Innermost call first: of a sampler's thread while it is at work, and else of the main thread."""
+    frames, places = sys._current_frames(), []
+    for thread in [*(t for t in threading.enumerate() if t.name.startswith("sampler")), threading.main_thread()]:
+        if top := frames.get(thread.ident or 0):
+            places = [
+                (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_stack(top)
+            ]
+            if any(file.startswith(_PACKAGE) for file, _, _ in places):
+                break
+    return places
