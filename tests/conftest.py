@@ -73,8 +73,6 @@ def ranks():
     """`ranks(n).run(case, ...)`, on processes that all tests share."""
     from tests.support.ranks import Ranks
 
-    from tests.support.ranks import Ranks
-
     pools = {}
     yield lambda size: pools.setdefault(size, Ranks(size))
     for pool in pools.values():
