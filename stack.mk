@@ -3,7 +3,7 @@
 VENV ?= .venv
 PYTHON ?= python3
 STACK := .venv-stack
-STACK_TESTS := $(wildcard tests/ascend tests/kernels tests/models tests/parallel)
+STACK_TESTS := $(wildcard tests/ascend tests/cluster tests/kernels tests/models tests/multimodal tests/parallel)
 
 # The tests read operator schemas from the torch-npu wheel. Installed, it would break `import torch` without CANN.
 fetch_torch_npu = rm -rf $(1)/torch-npu && $(1)/bin/pip download --quiet --no-deps --only-binary :all: \
@@ -18,11 +18,12 @@ $(VENV)/torch-npu/fetched: constraints/ascend.txt | setup
 	touch $@
 
 # uv can leave torch out of a resolution, which pip cannot, and so torch's unused dependencies stay out too.
-$(STACK)/installed: pyproject.toml constraints/ascend.txt constraints/ascend-on-cpu.txt
+$(STACK)/installed: pyproject.toml constraints/ascend.txt constraints/ascend-on-cpu.txt constraints/vllm-unused.txt
 	$(PYTHON) -m venv $(STACK)
 	$(STACK)/bin/pip install --quiet --no-deps --no-compile uv -r constraints/ascend-on-cpu.txt
-	$(STACK)/bin/uv pip install --quiet --system-certs --python $(STACK)/bin/python -e '.[dev,deepspeed]' \
-		--constraints constraints/ascend.txt --excludes constraints/ascend-on-cpu.txt
+	$(STACK)/bin/uv pip install --quiet --system-certs --python $(STACK)/bin/python -e '.[dev,deepspeed,ray,vllm]' \
+		-e tests/cluster/vllm_on_cpu --constraints constraints/ascend.txt \
+		--excludes constraints/ascend-on-cpu.txt --excludes constraints/vllm-unused.txt
 	$(call fetch_torch_npu,$(STACK))
 	touch $@
 

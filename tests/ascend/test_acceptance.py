@@ -23,7 +23,7 @@ from tests.support.npu_on_cpu import forget_selection
 from tests.support.rig import accumulated, branching_samples, learner_for
 
 SAMPLES = branching_samples()
-ALL = {operator.name for operator in EVERY}
+ALL = {operator.name for operator in EVERY} - {"delta_rule"}  # which is fused only if its package is installed
 FUSED = {
     ("npu", torch.bfloat16): ALL,
     ("npu", torch.float32): ALL - {"moe_permute", "moe_unpermute"},
@@ -44,7 +44,8 @@ def device(request, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_every_fused_kernel_agrees_with_the_reference(device, dtype):
     verdicts = select_kernels(device, dtype, KernelOptions(), Sizes(hidden=512, inner=256), EVERY)
-    assert {verdict.operator for verdict in verdicts if verdict.fused} == FUSED[device.kind, dtype], verdicts
+    assert not any(verdict.faulty for verdict in verdicts), verdicts
+    assert {verdict.operator for verdict in verdicts if verdict.fused} & ALL == FUSED[device.kind, dtype], verdicts
 
 
 def test_more_chains_than_one_call_takes(device):

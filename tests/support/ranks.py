@@ -18,6 +18,8 @@ _PRELOADED = [
     "transformers.models.qwen3_moe.modeling_qwen3_moe",
     "torch._dynamo",
     "peft",
+    "diffusers.pipelines.wan.pipeline_wan_i2v",
+    "diffusers.pipelines.wan.pipeline_wan",
     "deepspeed",
 ]
 

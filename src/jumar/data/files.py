@@ -13,6 +13,7 @@ from jumar.recipe.data import DataEntry, DataOptions
 log = logging.getLogger(__name__)
 
 Split = Literal["train", "eval"]
+SPLITS: tuple[Split, ...] = ("train", "eval")
 
 KINDS = {
     ".jsonl": "json",
@@ -27,16 +28,19 @@ KINDS = {
 _READABLE = "JSONL, JSON, CSV, TSV or text (each also as .gz), Parquet or Arrow"
 _NOT_DATA = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|(readme|licen[cs]e)\b.*|[.~].*|__MACOSX", re.I)
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|eval|test)(?![a-z])")
-_DEFAULT_SPLITS = {"train": ["train"], "eval": ["validation", "valid", "val", "dev", "eval", "test"]}
+DEFAULT_SPLITS = {"train": ["train"], "eval": ["validation", "valid", "val", "dev", "eval", "test"]}
 
 
 def check_sources(options: DataOptions) -> None:
     """Refuses missing and empty data before anything slow is loaded. Hub data sets are checked when opened."""
-    split: Split
-    for split in ("train", "eval"):
+    for split in SPLITS:
         for entry in options.entries(split):
-            if not _is_hub_id(entry.path):
-                _local_files(entry, split)
+            check_source(entry, split)
+
+
+def check_source(entry: DataEntry, split: Split) -> None:
+    if not _is_hub_id(entry.path):
+        _local_files(entry, split)
 
 
 def find_files(entry: DataEntry, split: Split, streaming: bool) -> list[str]:
@@ -118,11 +122,11 @@ def _of_split(files: list[Path], folder: Path, entry: DataEntry, split: Split) -
             splits.setdefault(within.parts[0], []).append(file)
         elif word := _SPLIT_WORD.search(str(within).lower()):
             splits.setdefault(word[1], []).append(file)
-    return splits[_pick_split(list(splits), entry, split)] if len(splits) > 1 or entry.split else files
+    return splits[pick_split(list(splits), entry, split)] if len(splits) > 1 or entry.split else files
 
 
-def _pick_split(available: list[str], entry: DataEntry, split: Split) -> str:
-    wanted = [entry.split] if entry.split else _DEFAULT_SPLITS[split]
+def pick_split(available: list[str], entry: DataEntry, split: Split) -> str:
+    wanted = [entry.split] if entry.split else DEFAULT_SPLITS[split]
     for name in wanted:
         if name in available:
             return name
@@ -146,10 +150,10 @@ def _hub_files(entry: DataEntry, split: Split, streaming: bool) -> list[str]:
         builder = datasets.load_dataset_builder(entry.path, entry.subset)
         if streaming:
             urls = {str(name): files for name, files in builder.config.data_files.items()}
-            files = list(urls[_pick_split(list(urls), entry, split)])
+            files = list(urls[pick_split(list(urls), entry, split)])
         else:
             builder.download_and_prepare()
-            rows = builder.as_dataset(_pick_split(list(builder.info.splits), entry, split))
+            rows = builder.as_dataset(pick_split(list(builder.info.splits), entry, split))
             files = [cached["filename"] for cached in rows.cache_files]
     except InputError:
         raise

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import mimetypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,15 +51,24 @@ def data_uri(content: bytes, kind: str = "application/octet-stream") -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
+def embedded(source: str, kind: str) -> str:
+    """As a `data:` URI, for a service that can't read this machine's files."""
+    if source.startswith("data:"):
+        return source
+    with open_source(source, kind) as file:
+        usual = "image/png" if kind == "image" else "video/mp4"
+        return data_uri(file.read(), mimetypes.guess_type(source)[0] or usual)
+
+
 @contextmanager
 def open_source(source: str, kind: str) -> Iterator[IO[bytes]]:
     """Whatever goes wrong inside is raised as a RowError that names the file."""
-    embedded = source.startswith("data:")
-    name = f"an embedded {kind}" if embedded else f"the {kind} {source[:300]}"
+    inline = source.startswith("data:")
+    name = f"an embedded {kind}" if inline else f"the {kind} {source[:300]}"
     try:
-        if not embedded and not Path(source).is_file():
+        if not inline and not Path(source).is_file():
             raise RowError("there is no such file")
-        with io.BytesIO(base64.b64decode(source.partition(",")[2])) if embedded else Path(source).open("rb") as file:
+        with io.BytesIO(base64.b64decode(source.partition(",")[2])) if inline else Path(source).open("rb") as file:
             yield file
     except RowError as error:
         raise RowError(f"{name} can't be used: {error}") from None

@@ -14,6 +14,7 @@ class Cpu(Device):
     collectives = "gloo"
     default_dtype = torch.float32
     efficient_tokens = 2048
+    lends_memory = False
 
     def __init__(self, index: int = 0) -> None:
         self.torch = torch.device("cpu")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.multiprocessing import reductions
 
 
 class Device(ABC):
@@ -13,6 +14,7 @@ class Device(ABC):
     collectives: str  # the torch.distributed backend
     default_dtype = torch.bfloat16
     efficient_tokens = 16_384  # a larger micro-batch is no faster
+    lends_memory = True  # to another process on the same device
 
     def __init__(self, index: int = 0) -> None:
         self.torch = torch.device(self.kind, index)
@@ -37,6 +39,20 @@ class Device(ABC):
     def release_memory(self) -> None:
         """Hands back what the allocator keeps of freed tensors."""
         getattr(torch.get_device_module(self.kind), "empty_cache", lambda: None)()
+
+    def host_bytes(self, count: int) -> torch.Tensor:
+        """Host memory that this device copies to and from quickly."""
+        return torch.empty(count, dtype=torch.uint8, pin_memory=self.torch.type != "cpu")
+
+    def lend(self, tensor: torch.Tensor) -> Any:
+        """A handle for one other process to `borrow` with. The tensor must be kept until that is done with it."""
+        self.synchronize()
+        return reductions.reduce_tensor(tensor)  # looked up now, since torch_npu replaces it
+
+    def borrow(self, handle: Any) -> torch.Tensor:
+        rebuild, arguments = handle
+        # The lender may know the device by another number.
+        return rebuild(*arguments[:6], self.torch.index, *arguments[7:])
 
     def be_deterministic(self) -> None:
         torch.use_deterministic_algorithms(True, warn_only=True)

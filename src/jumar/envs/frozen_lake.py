@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from jumar.envs.grid import GridGame, GridRules, Level, draw_level
 from jumar.envs.interface import HELD_OUT
+from jumar.envs.tiles import Tile
 
 _MOVES = {0: (0, -1), 1: (1, 0), 2: (0, 1), 3: (-1, 0)}
 _CODES = {"S": 1, "F": 1, "H": 2, "G": 3}
@@ -27,6 +28,14 @@ Map = Annotated[Level, BeforeValidator(_in_gymnasiums_letters)]
 class LakeRules(GridRules):
     aim = "You are on a frozen lake. Walk to the goal, one cell a turn, without falling into a hole."
     meanings = ("you", "ice", "a hole", "the goal", "you in a hole", "you on the goal")
+    tiles = (
+        Tile("white", "red", "circle"),
+        Tile("white"),
+        Tile("black"),
+        Tile("green"),
+        Tile("black", "red", "circle"),
+        Tile("green", "red", "circle"),
+    )
 
     grid_lookup: dict[int, str] = dict(enumerate("P_OGX√"))
     action_lookup: dict[int, str] = {0: "Left", 1: "Down", 2: "Right", 3: "Up"}

@@ -1,4 +1,4 @@
-"""What the grid games share: their options, their text, and the split of their levels."""
+"""What the grid games share: their options, their text and pictures, and the split of their levels."""
 
 import random
 from abc import ABC, abstractmethod
@@ -10,6 +10,8 @@ from pydantic import PositiveInt, model_validator
 
 from jumar.envs.actions import ActionRules
 from jumar.envs.interface import HELD_OUT
+from jumar.envs.prompts import Shown
+from jumar.envs.tiles import Tile, drawn
 from jumar.errors import InputError
 from jumar.seeds import derive_seed
 
@@ -22,11 +24,12 @@ _TRIES = 2000
 class GridRules(ActionRules):
     aim: ClassVar[str]
     meanings: ClassVar[tuple[str, ...]]  # by cell code
+    tiles: ClassVar[tuple[Tile, ...]]
 
     grid_lookup: dict[int, str]
     grid_vocab: dict[str, str] = {}
     max_steps: PositiveInt | None = None
-    render_mode: Literal["text"] = "text"
+    render_mode: Literal["text", "rgb_array"] = "text"
 
     @model_validator(mode="after")
     def _every_cell_has_a_symbol(self) -> Self:
@@ -38,6 +41,9 @@ class GridRules(ActionRules):
     def instructions(self) -> str:
         if self.env_instruction is not None:
             return self.env_instruction
+        if self.render_mode == "rgb_array":
+            cells = "; ".join(f"{tile} is {meaning}" for tile, meaning in zip(self.tiles, self.meanings, strict=True))
+            return f"{self.describe()}\nIn the picture, {cells}.\n{self.how_to_reply()}"
         legend = self.grid_vocab or {self.grid_lookup[code]: meaning for code, meaning in enumerate(self.meanings)}
         symbols = ", ".join(f"{symbol} {meaning}" for symbol, meaning in legend.items())
         return f"{self.describe()}\nThe symbols are: {symbols}.\n{self.how_to_reply()}"
@@ -67,18 +73,21 @@ class GridGame(ABC, Generic[Rules]):
     @abstractmethod
     def cells(self) -> list[list[int]]: ...
 
-    def reset(self, seed: int) -> str:
+    def reset(self, seed: int) -> Shown:
         self.start(seed)
         return self._picture()
 
-    def step(self, reply: str) -> tuple[str, float, bool, dict[str, Any]]:
+    def step(self, reply: str) -> tuple[Shown, float, bool, dict[str, Any]]:
         self._steps += 1
         action = self.rules.parse(reply)
         reward, over, won = (self.rules.format_penalty, False, False) if action is None else self.move(action)
         over = over or self._steps == self.rules.max_steps
         return self._picture(), self.turn_reward + reward, over, {"success": won, "valid": action is not None}
 
-    def _picture(self) -> str:
+    def _picture(self) -> Shown:
+        if self.rules.render_mode == "rgb_array":
+            board = tuple(tuple(self.rules.tiles[code] for code in row) for row in self.cells())
+            return [{"role": "user", "content": "<image>", "images": [drawn(board)]}]
         return "\n".join("".join(self.rules.grid_lookup[code] for code in row) for row in self.cells())
 
 

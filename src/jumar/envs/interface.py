@@ -99,7 +99,10 @@ def _observation(value: Any, suffix: str | None) -> str | list[Message]:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and "role" in value and isinstance(value.get("content"), str)
+    if not (isinstance(value, dict) and "role" in value and isinstance(value.get("content"), str)):
+        return False
+    images = value.get("images", [])
+    return isinstance(images, list) and all(isinstance(source, str) for source in images)
 
 
 def _flag(info: dict[str, Any], *names: str) -> bool | None:

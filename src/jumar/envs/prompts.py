@@ -26,7 +26,7 @@ class Prompts:
         history = self._options.history
         first = 0 if history == "whole" else max(0, self.turns + 1 - history)
         # A tool's result means nothing without the task and the call, so those stay.
-        anchored = first > 0 and not isinstance(self._observations[first], str)
+        anchored = first > 0 and not _stands_alone(self._observations[first])
         messages = self._opening(0 if anchored else first)
         for turn in range(first if anchored else first + 1, self.turns + 1):
             messages += [{"role": "assistant", "content": self._replies[turn - 1]}, *self._turn(turn)]
@@ -51,6 +51,10 @@ class Prompts:
             left = self._options.max_turns - turn
             last["content"] = _fill(self._options.template, observation=last["content"], turn=turn + 1, turns_left=left)
         return messages
+
+
+def _stands_alone(shown: Shown) -> bool:
+    return isinstance(shown, str) or (len(shown) == 1 and shown[0]["role"] == "user" and "images" in shown[0])
 
 
 def _fill(template: str, **values: object) -> str:

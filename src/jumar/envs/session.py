@@ -116,4 +116,6 @@ class Environments:
 
 def _state(turn: Turn) -> str:
     shown = turn.observation
-    return shown if isinstance(shown, str) else "\n".join(message["content"] for message in shown)
+    if isinstance(shown, str):
+        return shown
+    return "\n".join(part for message in shown for part in (message["content"], *message.get("images", ())))

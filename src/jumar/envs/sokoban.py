@@ -6,6 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from jumar.envs.grid import GridGame, GridRules
 from jumar.envs.sokoban_levels import SYMBOLS, generate, picture
+from jumar.envs.tiles import Tile
 
 _MOVES = {1: (-1, 0), 2: (1, 0), 3: (0, -1), 4: (0, 1)}
 _WIN = 10.0
@@ -16,6 +17,15 @@ Side = Annotated[int, Field(ge=4, le=32)]
 class SokobanRules(GridRules):
     aim = "Push every box onto a target. Walking into a box pushes it one cell, if that cell is free. You can't pull."
     meanings = ("a wall", "floor", "a target", "a box on a target", "a box", "you", "you on a target")
+    tiles = (
+        Tile("black"),
+        Tile("white"),
+        Tile("green"),
+        Tile("green", "orange", "square"),
+        Tile("white", "orange", "square"),
+        Tile("white", "red", "circle"),
+        Tile("green", "red", "circle"),
+    )
 
     grid_lookup: dict[int, str] = dict(enumerate(SYMBOLS))
     action_lookup: dict[int, str] = {1: "Up", 2: "Down", 3: "Left", 4: "Right"}

@@ -1,6 +1,5 @@
 """Everything needed to play a recipe's episodes: its problems, their rewards, and an event loop."""
 
-import asyncio
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
@@ -12,16 +11,15 @@ from jumar.data.encoders import Encode, encoder_for
 from jumar.data.feed import Feed
 from jumar.data.files import Split
 from jumar.data.stream import Stream
-from jumar.errors import InputError, Interrupted
+from jumar.errors import InputError
 from jumar.jobs.frozen import local_judge
 from jumar.recipe.env import EnvOptions
 from jumar.recipe.recipe import Recipe
 from jumar.rewards.grader import Grader
-from jumar.rollout.episode import Group
 from jumar.rollout.levels import Levels
-from jumar.rollout.problem import Problem, Problems
+from jumar.rollout.problem import Problems
 from jumar.rollout.questions import Questions
-from jumar.rollout.runner import NewPlayer, play_groups
+from jumar.rollout.stage import Stage
 from jumar.runs.signals import StopRequest
 from jumar.types import Alone, Request
 
@@ -32,25 +30,11 @@ class Arena:
     """It lives on the first rank only. `chat` may be None where nothing is read from data."""
 
     def __init__(self, recipe: Recipe, chat: ChatFormat | None, stop: StopRequest, cleanup: ExitStack) -> None:
-        self._recipe, self._chat, self._stop, self._cleanup = recipe, chat, stop, cleanup
-        self._loop = cleanup.enter_context(asyncio.Runner())
+        self._recipe, self._chat, self._cleanup = recipe, chat, cleanup
+        self.stage = cleanup.enter_context(closing(Stage(lambda: stop.raised)))
         self._judge = partial(local_judge, recipe, cleanup)
         self.problems, self.steps = self._levels() if recipe.task == "agentic" else self._questions()
-
-    def play(self, problems: list[Problem], size: int, new_player: NewPlayer, seed: int) -> list[Group]:
-        """Gives up at once when the run is asked to stop: sampling can outlast a scheduler's grace period."""
-
-        async def watched() -> list[Group]:
-            playing = asyncio.create_task(play_groups(problems, size, new_player, seed))
-            while not playing.done():
-                if self._stop.raised:
-                    playing.cancel()
-                await asyncio.wait([playing], timeout=0.2)
-            if playing.cancelled():
-                raise Interrupted("Stopped while sampling.")
-            return playing.result()
-
-        return self._loop.run(watched())
+        cleanup.callback(self.stage.abandon)  # before the graders and environments close
 
     def _questions(self) -> tuple[Problems, int | None]:
         recipe = self._recipe
@@ -88,7 +72,7 @@ class Arena:
 
     def _encoder(self, reserved: int) -> Encode:
         assert self._chat
-        return encoder_for("rlvr", self._chat, self._recipe.data, reserved)
+        return encoder_for("rlvr", self._chat, self._recipe.data, reserved, self._recipe.output)
 
 
 def sampling_settings(recipe: Recipe, stop_tokens: frozenset[int], held_out: bool) -> Request:

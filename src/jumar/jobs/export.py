@@ -1,7 +1,9 @@
 """From a checkpoint to Hugging Face weights, one tensor at a time."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +13,12 @@ from jumar.learner.checkpoint import MANIFEST, Checkpoint
 from jumar.learner.checkpoints import saved_steps
 from jumar.models.assets import Assets
 from jumar.models.blueprint import Blueprint
-from jumar.models.export import merged_weights, write_adapter, write_model
+from jumar.models.export import Saved, merged_weights, write_adapter, write_model
 from jumar.models.hub import locate
 from jumar.models.lora import is_adapter
+from jumar.models.plan import Plan
+from jumar.models.wan.config import WanAssets, WanConfig
+from jumar.models.wan.folders import locate_transformer
 from jumar.recipe.load import validate
 from jumar.recipe.model import ModelOptions
 
@@ -32,15 +37,17 @@ def find_checkpoint(path: Path) -> Checkpoint:
 
 def export(checkpoint: Checkpoint, folder: Path, dtype: str = "auto", adapter: bool = False) -> None:
     manifest, stored = checkpoint.manifest, set(checkpoint.keys())
-    options = validate(manifest["recipe"]).model
-    assets = Assets.load(checkpoint.path / "assets", ModelOptions(path=options.path))
-    names = manifest["parameters"]
+    recipe, names = validate(manifest["recipe"]), manifest["parameters"]
+    options = recipe.model
+    family = (_wan if recipe.task == "diffusion" else _decoder)(checkpoint.path / "assets", options)
 
     @cache
-    def base() -> Blueprint:
+    def base() -> Plan[Any]:
         """A checkpoint holds only what was trained. The rest is read from the model that the run began with."""
         remembered = Path(manifest["base_folder"])
-        found = Blueprint(remembered if remembered.is_dir() else locate(options), assets.config, options)
+        found = family.plan(
+            remembered if remembered.is_dir() else family.locate(options), family.assets.config, options
+        )
         if found.files.fingerprint() != manifest["base_weights"]:
             raise InputError(f"{found.files.folder} no longer has the weights that this run began with.")
         return found
@@ -50,8 +57,27 @@ def export(checkpoint: Checkpoint, folder: Path, dtype: str = "auto", adapter: b
 
     if not adapter:
         chosen = next(name for name in (dtype, options.export_dtype, manifest["dtype"]) if name != "auto")
-        write_model(folder, assets, merged_weights(names, read, options), getattr(torch, chosen))
+        write_model(folder, family.assets, merged_weights(names, read, options), getattr(torch, chosen))
     elif options.lora:
-        write_adapter(folder, assets, {name: read(name) for name in names if is_adapter(name)}, options)
+        family.write_adapter(folder, factors={name: read(name) for name in names if is_adapter(name)}, options=options)
     else:
         raise InputError("This run trained no adapter: its recipe has no model.lora.")
+
+
+class _Family(NamedTuple):
+    assets: Saved
+    locate: Callable[[ModelOptions], Path]
+    plan: Callable[[Path, Any, ModelOptions], Plan[Any]]
+    write_adapter: Callable[..., None]
+
+
+def _decoder(saved: Path, options: ModelOptions) -> _Family:
+    assets = Assets.load(saved, ModelOptions(path=options.path))
+    return _Family(assets, locate, Blueprint, partial(write_adapter, assets=assets))
+
+
+def _wan(saved: Path, options: ModelOptions) -> _Family:
+    from jumar.models.wan.blueprint import WanBlueprint
+    from jumar.models.wan.export import write_wan_adapter
+
+    return _Family(WanAssets(WanConfig.load(saved, {})), locate_transformer, WanBlueprint, write_wan_adapter)

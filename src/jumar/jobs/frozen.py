@@ -10,6 +10,7 @@ from jumar.models.assets import Assets, check_context
 from jumar.models.blueprint import Blueprint
 from jumar.models.fused import choose_kernels
 from jumar.models.hub import locate
+from jumar.recipe.data import DataOptions
 from jumar.recipe.model import ModelOptions
 from jumar.recipe.recipe import Recipe
 from jumar.rewards.judge import Chat
@@ -26,11 +27,11 @@ class FrozenModel:
     blueprint: Blueprint
 
     @classmethod
-    def check(cls, options: ModelOptions, template_options: dict[str, object], max_length: int) -> "FrozenModel":
+    def check(cls, options: ModelOptions, data: DataOptions) -> "FrozenModel":
         folder = locate(options)
         assets = Assets.load(folder, options)
-        check_context(assets.config, options.path, max_length)
-        chat = ChatFormat(assets.tokenizer, template_options)
+        check_context(assets.config, options.path, data.max_length)
+        chat = ChatFormat.of(assets, data)
         assets.stop_also_at(chat.stop_tokens)
         return cls(assets, chat, Blueprint(folder, assets.config, options, role="reference"))
 
@@ -49,7 +50,7 @@ class FrozenModel:
 
 def local_judge(recipe: Recipe, cleanup: ExitStack, path: str) -> Chat:
     options = ModelOptions(path=path, hub=recipe.model.hub)
-    judge = FrozenModel.check(options, {"enable_thinking": False}, recipe.data.max_length)
+    judge = FrozenModel.check(options, recipe.data.model_copy(update={"template_options": {"enable_thinking": False}}))
     sampler = judge.serve(recipe, cleanup, _JUDGES_SHARE)
 
     async def answer(messages: list[Message]) -> str:

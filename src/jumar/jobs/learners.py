@@ -1,8 +1,9 @@
 """Loads the models that an objective reads, and divides the device's memory."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -15,8 +16,9 @@ from jumar.learner.learner import Learner
 from jumar.learner.optimizer import parameter_groups
 from jumar.learner.trainee import Trainee
 from jumar.models.assets import Assets, check_context
-from jumar.models.blueprint import Blueprint, Role
+from jumar.models.blueprint import Blueprint
 from jumar.models.hub import locate
+from jumar.models.plan import Plan, Role
 from jumar.parallel.layout import check_layout
 from jumar.parallel.mesh import Mesh
 from jumar.recipe.recipe import Recipe
@@ -27,23 +29,27 @@ log = logging.getLogger(__name__)
 def plan_models(context: Context, roles: frozenset[Role]) -> dict[Role, Blueprint]:
     """Checks every model against its files and the recipe, without reading its weights."""
     recipe = context.recipe
-    if recipe.train.offload_activations and recipe.train.recompute is False:
-        raise InputError("train.offload_activations moves activation checkpoints, so train.recompute can't be false.")
-    if recipe.train.balance_loss and not getattr(context.assets.config, "num_experts", 0):
-        raise InputError(f"train.balance_loss is for a mixture of experts, and {recipe.model.path} has none.")
     plans: dict[Role, Blueprint] = {"policy": _blueprint(context, "policy")}
     if "reference" in roles and not recipe.model.lora:  # with adapters, the policy without them is the reference
         plans["reference"] = _blueprint(context, "reference")
     if "critic" in roles:
         plans["critic"] = _blueprint(context, "critic")
-    trained = {name: p for name, p in plans["policy"].build().stock_parameters().items() if p.requires_grad}
-    parameter_groups(dict(trained), recipe.optimizer)
+    check_plan(recipe, plans["policy"])
     return plans
 
 
-def build_learner(recipe: Recipe, mesh: Mesh, plans: dict[Role, Blueprint], steps: int | None) -> Learner:
+def check_plan(recipe: Recipe, policy: Plan[Any]) -> None:
+    if recipe.train.offload_activations and recipe.train.recompute is False:
+        raise InputError("train.offload_activations moves activation checkpoints, so train.recompute can't be false.")
+    if recipe.train.balance_loss and not any(".experts." in name for name in policy.shapes):
+        raise InputError(f"train.balance_loss is for a mixture of experts, and {recipe.model.path} has none.")
+    trained = {name: p for name, p in policy.build().stock_parameters().items() if p.requires_grad}
+    parameter_groups(trained, recipe.optimizer)
+
+
+def build_learner(recipe: Recipe, mesh: Mesh, plans: Mapping[Role, Plan[Any]], steps: int | None) -> Learner:
     options = recipe.train
-    if options.share_prefixes and recipe.model.lora and recipe.model.lora.dropout:
+    if options.share_prefixes and recipe.model.lora and recipe.model.lora.dropout and recipe.task != "diffusion":
         log.warning("Dropout gives each sample its own activations, so no prefix is shared.")
         options = options.model_copy(update={"share_prefixes": False})
     backends = {role: _backend(recipe, mesh, plan) for role, plan in plans.items()}
@@ -91,7 +97,7 @@ def _blueprint(context: Context, role: Role) -> Blueprint:
     return Blueprint(locate(options), config, options, recipe.seed, role)
 
 
-def _backend(recipe: Recipe, mesh: Mesh, plan: Blueprint) -> Backend:
+def _backend(recipe: Recipe, mesh: Mesh, plan: Plan[Any]) -> Backend:
     options, critic = recipe.optimizer, recipe.algorithm.critic
     if plan.role == "critic" and critic:
         options = options.model_copy(update={"lr": options.lr if critic.lr is None else critic.lr, "group_lr": {}})

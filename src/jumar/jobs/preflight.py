@@ -1,15 +1,23 @@
 """Checks that need neither torch nor the model, so that a mistake is reported at once."""
 
-from jumar.data.files import check_sources
+from jumar.data.clips.listing import Listing
+from jumar.data.files import SPLITS, check_sources
 from jumar.errors import InputError
 from jumar.models.hub import locate
+from jumar.models.wan.folders import locate_transformer
 from jumar.recipe.recipe import Recipe
 from jumar.runs.trackers import check_installed
 
 
 def check_inputs(recipe: Recipe) -> None:
-    check_sources(recipe.data)
     check_installed(recipe)
+    if recipe.task == "diffusion":
+        for split in SPLITS:
+            for entry in recipe.data.entries(split):
+                Listing(entry, split, recipe.data)
+        locate_transformer(recipe.model, weights=False)
+        return
+    check_sources(recipe.data)
     if needs_tokenizer(recipe):
         locate(recipe.model, weights=False)
 

@@ -1,22 +1,22 @@
 """RLVR and agentic RL: batches come from the policy's own episodes."""
 
+import asyncio
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 from jumar.jobs.arena import Arena, sampling_settings
-from jumar.jobs.learners import spare_bytes
-from jumar.jobs.samplers import built_in_sampler
+from jumar.jobs.in_ranks import InRanks
+from jumar.jobs.on_stations import OnStations, current_weights, sampler_guard
 from jumar.jobs.task import Context, Evaluation, Task
 from jumar.learner.learner import Learner
 from jumar.objectives.policy_gradient import PolicyGradient
-from jumar.parallel.peers import Mail
+from jumar.recipe.algorithm import CorrectionOptions
 from jumar.rollout.episode import Group
 from jumar.rollout.first_rank import FirstRanksSource
 from jumar.rollout.players import ModelPlayer
 from jumar.rollout.problem import Problem
-from jumar.rollout.routing import Router, serve
+from jumar.rollout.runner import play_groups
 from jumar.rollout.source import RolloutSource
 from jumar.rollout.summary import summarise
 from jumar.rollout.transcripts import transcript_lines
@@ -27,29 +27,41 @@ T = TypeVar("T")
 
 
 class Reinforcement(Task):
-    """The first rank plays the episodes and holds the place in the data. Every rank samples for it."""
+    """The first rank plays the episodes and holds the place in the data. The ranks or the stations sample for it."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        recipe, peers = context.recipe, context.mesh.peers
-        self._mail = Mail() if peers.size > 1 else None
+        recipe, peers, algorithm = context.recipe, context.mesh.peers, context.recipe.algorithm
         self.steps, self.evaluates = peers.from_first(self._open_arena)
         self.source = FirstRanksSource(lambda: self._rollouts, peers, self._sampling)
-        self.objective = PolicyGradient(recipe.algorithm, recipe.rollout.temperature, recipe.rollout.max_new_tokens)
+        if recipe.rollout.max_staleness and not algorithm.correction:
+            algorithm = algorithm.model_copy(update={"correction": CorrectionOptions()})
+        self.objective = PolicyGradient(algorithm, recipe.rollout.temperature, recipe.rollout.max_new_tokens)
 
     def start(self, learner: Learner, done: int) -> None:
-        context, self._policy = self._context, learner.trainees["policy"].backend
-        spare = spare_bytes(context.mesh, [trainee.backend for trainee in learner.trainees.values()])
-        self._own = built_in_sampler(context.recipe, context.assets, context.mesh.device, spare)
-        context.cleanup.callback(self._own.close)
-        self._router = self._mail and Router(self._own, self._mail, context.mesh.peers.size)
+        context, self._done = self._context, done
+        weights = partial(current_weights, learner.trainees["policy"].backend)
+        self._engines = (
+            OnStations(context, weights, learner) if context.site.placement.engines else InRanks(context, learner)
+        )
+        if context.is_first:
+            self._arena.stage.poll = self._engines.poll
+
+    def check(self, step: int, metrics: Metrics) -> None:
+        context, self._done = self._context, step
+        # The ranks' own sampler has nothing that could go stale, and is held only to a limit that the recipe sets.
+        if context.site.placement.engines or context.recipe.rollout.guard.max_gap != "auto":
+            sampler_guard(context).check_step(step, metrics.get("logprob_gap", 0.0), self._engines.renormalises)
 
     def evaluate(self) -> Evaluation:
         def play_held_out() -> Metrics:
-            groups = self._play(self._arena.problems.held_out(), derive_seed(self._context.recipe.seed, "eval"), True)
-            samples.extend(transcript_lines(groups))
+            nonlocal playing
+            arena, seed = self._arena, derive_seed(self._context.recipe.seed, "eval")
+            playing = playing or arena.stage.start(self._play(arena.problems.held_out(), seed, held_out=True))
+            samples.extend(transcript_lines(groups := arena.stage.wait(playing)))
             return summarise(groups, pass_at_k=True)
 
+        playing: asyncio.Task[list[Group]] | None = None  # it outlasts a lost engine
         samples: list[dict[str, Any]] = []  # only the first rank needs them
         return Evaluation(self._sampling(play_held_out), samples)
 
@@ -60,30 +72,22 @@ class Reinforcement(Task):
     def _open_arena(self) -> tuple[int | None, bool]:
         context, recipe = self._context, self._context.recipe
         self._arena = arena = Arena(recipe, context.chat, context.stop, context.cleanup)
-        play = partial(self._play, held_out=False)
-        self._rollouts = RolloutSource(arena.problems, play, recipe.algorithm, recipe.train.batch_size, recipe.seed)
+        sizes = recipe.train.batch_size, recipe.seed, arena.steps, recipe.rollout.max_staleness
+        self._rollouts = RolloutSource(arena.problems, arena.stage, self._play, recipe.algorithm, *sizes)
         return arena.steps, bool(arena.problems.held_out())
 
     def _sampling(self, play: Callable[[], T]) -> T:
-        """Runs `play` on the first rank, with every rank's engine at its service, and returns its result on all."""
+        """Runs `play` on the first rank, with the present weights sampling, and returns its result on all."""
 
-        def connected() -> T:
-            with self._router.connected() if self._router else nullcontext():
+        def on_stage() -> T:
+            with self._arena.stage.held():
                 return play()
 
-        context = self._context
-        with (
-            self._own.serving(self._policy.whole_model()) as engine,
-            # An idle engine waits for rewards, environments or other ranks, which may take any time.
-            context.pulse.following(lambda: engine.computed_tokens if engine.busy else None),
-        ):
-            if self._mail and not context.is_first:
-                serve(self._own, self._mail)
-            return context.mesh.peers.from_first(connected)
+        return self._engines.run(self._done, on_stage)
 
-    def _play(self, problems: list[Problem], seed: int, held_out: bool) -> list[Group]:
+    async def _play(self, problems: list[Problem], seed: int, held_out: bool = False) -> list[Group]:
         context, recipe = self._context, self._context.recipe
         settings = sampling_settings(recipe, context.assets.stop_tokens, held_out)
-        player = partial(ModelPlayer, self._router or self._own, context.chat, settings, recipe.data.max_length)
+        player = partial(ModelPlayer, self._engines.sampler, context.chat, settings, recipe.data.max_length)
         size = recipe.rollout.eval.samples if held_out else recipe.rollout.group_size
-        return self._arena.play(problems, size, lambda session, seed: player(seed), seed)
+        return await play_groups(problems, size, lambda session, seed: player(seed), seed)

@@ -30,6 +30,9 @@ class Reporter:
     def evaluation(self, number: int, result: Evaluation) -> None:
         if result.samples:
             self._folder.write_lines(f"evals/step-{number}.jsonl", result.samples)
+        for index, video in enumerate(result.previews):
+            (previews := self._folder.path / f"previews/step-{number}").mkdir(parents=True, exist_ok=True)
+            (previews / f"{index}.mp4").write_bytes(video)
         self._folder.write(f"evals/step-{number}.json", json.dumps(result.metrics, indent=1))
         self._trackers.log(number, {f"eval/{name}": value for name, value in result.metrics.items()})
         self.display.evaluation(number, result.metrics)
@@ -39,4 +42,5 @@ class Reporter:
         if first_file.exists() and last_file.exists():
             before, after = (self._folder.read_lines(f"evals/step-{step}.jsonl") for step in (0, last))
             metrics = json.loads(first_file.read_text()), json.loads(last_file.read_text())
-            self.display.before_and_after(metrics, (before, after))
+            if all(metrics):  # an evaluation may be previews alone
+                self.display.before_and_after(metrics, (before, after))

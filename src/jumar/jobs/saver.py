@@ -2,20 +2,22 @@
 
 import time
 from functools import partial
+from typing import Any
 
 from jumar.errors import InputError
-from jumar.jobs.task import Context, Task
+from jumar.jobs.task import RunContext, Task
 from jumar.learner.checkpoint import Checkpoint
 from jumar.learner.checkpoints import Checkpoints
 from jumar.learner.learner import Learner
-from jumar.models.blueprint import Blueprint
+from jumar.models.export import Saved
+from jumar.models.plan import Plan
 from jumar.recipe.load import public_fields
 from jumar.runs.resume import check_same_run
 
 
 class Saver:
-    def __init__(self, context: Context, task: Task, policy: Blueprint) -> None:
-        self._context, self._task, self._policy = context, task, policy
+    def __init__(self, context: RunContext, task: Task, policy: Plan[Any], assets: Saved) -> None:
+        self._context, self._task, self._policy, self._assets = context, task, policy, assets
         self.checkpoints = Checkpoints(context.folder.checkpoints, context.mesh, context.recipe.train.keep_checkpoints)
         context.cleanup.callback(self.checkpoints.wait)
         self._base = context.mesh.peers.from_first(policy.files.fingerprint)
@@ -36,7 +38,7 @@ class Saver:
             raise InputError(
                 f"model.path: {recipe.model.path} has other weights than those that {folder.path} began with."
             )
-        if saved["chat_template"] != self._context.chat.tokenizer.chat_template:
+        if saved["chat_template"] != self._assets.chat_template:
             raise InputError(f"model.chat_template: the template is not the one that {folder.path} was trained with.")
         if task.steps is not None and saved["step"] > task.steps:
             raise InputError(f"train.steps: {folder.path} is at step {saved['step']}, past this recipe's {task.steps}.")
@@ -67,8 +69,8 @@ class Saver:
             "parameters": list(self._policy.shapes),
             "base_weights": self._base,
             "base_folder": str(self._policy.files.folder.resolve()),
-            "chat_template": context.chat.tokenizer.chat_template,
+            "chat_template": self._assets.chat_template,
             **self._position,
         }
-        self.checkpoints.save(self.step, learner.state(), manifest, partial(context.assets.save, dtype=dtype))
+        self.checkpoints.save(self.step, learner.state(), manifest, partial(self._assets.save, dtype=dtype))
         self._saved_step, self._saved_at = self.step, time.monotonic()

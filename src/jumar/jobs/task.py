@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jumar.data.chat import ChatFormat
+from jumar.jobs.site import Site
 from jumar.learner.learner import Learner
 from jumar.models.assets import Assets
 from jumar.objectives.objective import Objective
@@ -16,16 +17,15 @@ from jumar.types import Metrics, Source
 
 
 @dataclass(frozen=True)
-class Context:
-    """What the parts of a job are built from."""
+class RunContext:
+    """What the parts of any job are built from."""
 
     recipe: Recipe
     mesh: Mesh
-    assets: Assets
-    chat: ChatFormat
     folder: RunFolder
     pulse: Pulse
     cleanup: ExitStack  # closes them when the job ends
+    site: Site = field(default_factory=Site, kw_only=True)
 
     @property
     def stop(self) -> StopRequest:
@@ -36,10 +36,19 @@ class Context:
         return self.mesh.peers.rank == 0
 
 
+@dataclass(frozen=True)
+class Context(RunContext):
+    """That of a model which reads and writes tokens."""
+
+    assets: Assets
+    chat: ChatFormat
+
+
 @dataclass
 class Evaluation:
     metrics: Metrics
     samples: list[dict[str, Any]] = field(default_factory=list)
+    previews: list[bytes] = field(default_factory=list)  # MP4 files
 
 
 class Task(ABC):
@@ -59,4 +68,8 @@ class Task(ABC):
 
     def record(self, step: int) -> None:
         """Writes what the step leaves in the run folder besides its metrics."""
+        return
+
+    def check(self, step: int, metrics: Metrics) -> None:
+        """Called on every rank once the step is recorded. It may raise SaveAndStop."""
         return

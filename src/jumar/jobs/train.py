@@ -1,25 +1,29 @@
 """One rank's part in `jumar train`."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from jumar import loop
 from jumar.data.chat import ChatFormat
-from jumar.errors import Interrupted
+from jumar.errors import Interrupted, SaveAndStop
 from jumar.jobs.export import export
 from jumar.jobs.learners import build_learner, plan_models
 from jumar.jobs.reinforcement import Reinforcement
 from jumar.jobs.reporter import Reporter
 from jumar.jobs.saver import Saver
+from jumar.jobs.site import Site
 from jumar.jobs.supervised import Supervised
-from jumar.jobs.task import Context, Task
+from jumar.jobs.task import Context, RunContext, Task
 from jumar.learner.checkpoint import Checkpoint
 from jumar.models.assets import Assets
+from jumar.models.export import Saved
 from jumar.models.fused import choose_kernels
 from jumar.models.hub import locate
+from jumar.models.plan import Plan, Role
 from jumar.parallel.mesh import Mesh
 from jumar.recipe.recipe import Recipe
 from jumar.runs.folder import RunFolder
@@ -29,33 +33,63 @@ from jumar.runs.pulse import Pulse
 log = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, mesh: Mesh, environment: dict[str, str] | None = None, pulse: Pulse | None = None) -> None:
+def train(
+    recipe: Recipe,
+    mesh: Mesh,
+    environment: dict[str, str] | None = None,
+    pulse: Pulse | None = None,
+    site: Site | None = None,
+) -> None:
     """`environment` has the device's variables in force, for the record. `pulse` is what a launcher watches."""
     pulse, shared_log = pulse or Pulse(), SharedLog(mesh.peers)
     pulse.stop.aloud = mesh.peers.rank == 0
     with ExitStack() as signals, pulse.patient(), shared_log.installed(), ExitStack() as cleanup:
         folder = RunFolder(Path(recipe.output).expanduser())
         mesh.peers.from_first(lambda: cleanup.enter_context(folder.claimed("train")))
-        assets = Assets.load(locate(recipe.model), recipe.model)
-        chat = ChatFormat(assets.tokenizer, recipe.data.template_options)
-        assets.stop_also_at(chat.stop_tokens)
-        kernels = choose_kernels(assets.config, mesh.device, mesh.device.dtype(recipe.model.dtype), recipe.kernels)
-        job = _Job(Context(recipe, mesh, assets, chat, folder, pulse, cleanup), shared_log)
+        context = RunContext(recipe, mesh, folder, pulse, cleanup, site=site or Site())
+        parts = _video_parts(context) if recipe.task == "diffusion" else _language_parts(context)
+        job = _Job(context, parts, shared_log)
         if job.reporter:
             versions = {name: version(name) for name in ("jumar", "torch", "transformers")}
             machine = {"device": mesh.device.kind, "ranks": mesh.peers.size, "environment": environment or {}}
-            folder.describe("train", {"versions": versions, **machine, "kernels": kernels})
+            folder.describe("train", {"versions": versions, **machine, "kernels": parts.kernels})
         # Until now a signal has cost no work. From here it waits, also while the job is closed.
         signals.enter_context(pulse.stop)
         job.run()
 
 
+class _Parts(NamedTuple):
+    task: Task
+    plans: Mapping[Role, Plan[Any]]
+    assets: Saved
+    kernels: dict[str, str]
+
+
+def _language_parts(run: RunContext) -> _Parts:
+    recipe, mesh = run.recipe, run.mesh
+    assets = Assets.load(locate(recipe.model), recipe.model)
+    chat = ChatFormat.of(assets, recipe.data)
+    assets.stop_also_at(chat.stop_tokens)
+    kernels = choose_kernels(assets.config, mesh.device, mesh.device.dtype(recipe.model.dtype), recipe.kernels)
+    context = Context(**vars(run), assets=assets, chat=chat)
+    task = Reinforcement(context) if recipe.is_rl else Supervised(context)
+    return _Parts(task, plan_models(context, task.objective.roles), assets, kernels)
+
+
+def _video_parts(run: RunContext) -> _Parts:
+    from jumar.jobs.diffusion import Diffusion, plan_wan  # other tasks need not wait for diffusers
+    from jumar.models.wan import config, transformer
+
+    plan, device = plan_wan(run), run.mesh.device
+    kernels = transformer.choose_kernels(plan.config, device, device.dtype(run.recipe.model.dtype), run.recipe.kernels)
+    return _Parts(Diffusion(run, plan.config), {"policy": plan}, config.WanAssets(plan.config), kernels)
+
+
 class _Job:
-    def __init__(self, context: Context, shared_log: SharedLog) -> None:
+    def __init__(self, context: RunContext, parts: _Parts, shared_log: SharedLog) -> None:
         self.context, self.shared_log, recipe = context, shared_log, context.recipe
-        self.task: Task = Reinforcement(context) if recipe.is_rl else Supervised(context)
-        plans = plan_models(context, self.task.objective.roles)
-        self.saver = Saver(context, self.task, plans["policy"])
+        self.task, plans = parts.task, parts.plans
+        self.saver = Saver(context, self.task, plans["policy"], parts.assets)
         checkpoint = self.saver.find_resume()
 
         self.learner = build_learner(recipe, context.mesh, plans, self.task.steps)
@@ -77,11 +111,12 @@ class _Job:
             with pulse.watched():
                 self._evaluate(saver.step, saver.step == self.task.steps or task.source.finished)
                 loop.run(task.source, self.learner, task.objective, [self._after], saver.step, self._profiled)
-        except Interrupted:
+        except (Interrupted, SaveAndStop) as stop:
             saver.save(self.learner)
             saver.checkpoints.wait()
             saved = f"Step {saver.step} is saved; the same command goes on from there." if saver.step else ""
-            raise Interrupted(f"Stopped by a signal. {saved}".strip()) from None
+            cause = str(stop).removesuffix(".") if isinstance(stop, SaveAndStop) else "Stopped by a signal"
+            raise type(stop)(f"{cause}. {saved}".strip()) from None
         saver.checkpoints.wait()
         self.shared_log.exchange()
         self.context.mesh.peers.from_first(self._finish)
@@ -99,6 +134,7 @@ class _Job:
         with self.context.pulse.patient():
             self.saver.step_done(step.number, self.learner, step.last)
         self._meet()
+        self.task.check(step.number, step.metrics)
         self._evaluate(step.number, step.last)
 
     def _evaluate(self, step: int, last: bool) -> None:

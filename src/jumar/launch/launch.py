@@ -2,10 +2,15 @@
 
 import os
 import sys
+from dataclasses import replace
+from importlib.util import find_spec
 
 from jumar.devices import ascend_env
-from jumar.launch.place import find_place
+from jumar.errors import InputError, missing_extra
+from jumar.jobs.site import Site, choose_engine
+from jumar.launch.place import Place, find_place, under_torchrun
 from jumar.parallel.layout import check_layout
+from jumar.parallel.placement import Placement, place_roles
 from jumar.recipe.recipe import Recipe
 
 
@@ -16,14 +21,32 @@ def device_environment(recipe: Recipe) -> dict[str, str]:
     return {}
 
 
+def start_method(kind: str) -> str:
+    """A fork saves each rank the imports, but an accelerator's driver does not survive one."""
+    return "fork" if kind == "cpu" and sys.platform == "linux" else "spawn"
+
+
 def launch_training(recipe: Recipe) -> None:
+    if recipe.launch.ray is not False and os.environ.get("RAY_ADDRESS") and not under_torchrun(os.environ):
+        _require_ray()
+        from jumar.launch.ray.cluster import join_and_train
+
+        return join_and_train(recipe, os.environ["RAY_ADDRESS"])
     environment = device_environment(recipe)
 
     from jumar.devices.pick import device_kind
 
     kind = device_kind(recipe.device)
     place = find_place(recipe.parallel, None if kind.kind == "cpu" else kind.count(), os.environ)
-    check_layout(recipe.parallel, place.size)
+    engine, hosts = choose_engine(recipe, kind.kind), max(place.size // place.ranks_on_host, 1)
+    placement = place_roles(recipe, kind.kind, engine, hosts, place.size)
+    check_layout(recipe.parallel, len(placement.trainer))
+    if _needs_ray(recipe, place, placement):
+        from jumar.launch.ray.cluster import form_and_train
+
+        return form_and_train(recipe, kind.kind, place, placement)
+    if not place.master:
+        place = replace(place, ranks=len(placement.trainer), ranks_on_host=len(placement.trainer))
 
     from jumar.jobs.train import train
     from jumar.launch.rank import open_device
@@ -32,7 +55,27 @@ def launch_training(recipe: Recipe) -> None:
     from jumar.types import Alone
 
     if place.size == 1 and not recipe.launch.restarts:
-        train(recipe, build_mesh(open_device(recipe, place.first_device), Alone(), recipe.parallel), environment)
-    else:
-        # A fork saves each rank the imports, but an accelerator's driver does not survive one.
-        supervise(recipe, place, environment, "fork" if kind.kind == "cpu" and sys.platform == "linux" else "spawn")
+        mesh = build_mesh(open_device(recipe, place.first_device + placement.trainer[0]), Alone(), recipe.parallel)
+        return train(recipe, mesh, environment, site=Site(placement))
+    return supervise(recipe, place, environment, Site(placement), start_method(kind.kind))
+
+
+def _needs_ray(recipe: Recipe, place: Place, placement: Placement) -> bool:
+    """Without it, several nodes, or torchrun, can run only a rank on every device and engines on one machine."""
+    plain = placement.trainer == tuple(range(place.size)) and not (
+        placement.engines and place.size > place.ranks_on_host
+    )
+    if recipe.launch.ray is not True and (plain or not place.master):
+        return False
+    if under_torchrun(os.environ) or recipe.launch.ray is False:
+        fix = "Run `jumar train` itself, once a node, not torchrun" if recipe.launch.ray else "Set launch.ray to auto"
+        raise InputError(
+            f"This job's roles must be placed by Ray. {fix}; or leave placement unset and set rollout.engine: torch."
+        )
+    _require_ray()
+    return True
+
+
+def _require_ray() -> None:
+    if not find_spec("ray"):
+        raise missing_extra("Ray", "ray")

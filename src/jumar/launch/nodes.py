@@ -61,7 +61,7 @@ class Nodes:
 
     def _join(self, address: str, port: int) -> None:
         place, deadline = self._place, time.monotonic() + JOIN_SECONDS
-        listener = _listen(address, port) if place.hosts_store else None
+        listener = listen(address, port) if place.hosts_store else None
         _wait_for_master(address, port, deadline)
         self._store = connect(place, "launchers", listener)
         if self._ask(lambda: self._store.add(f"claims/{place.node}", 1)) > 1:
@@ -124,22 +124,26 @@ def connect(place: Place, room: str, listener: int | None = None) -> dist.Store:
     return dist.PrefixStore(f"jumar/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{room}", store)
 
 
+def address_towards(master: tuple[str, int] | None) -> str:
+    """This machine's address, as node 0 sees it."""
+    if not master:
+        return "127.0.0.1"
+    family, _, _, _, target = socket.getaddrinfo(*master, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)  # looks up the route, and sends nothing
+        return probe.getsockname()[0]
+
+
 def interface_towards(master: tuple[str, int] | None) -> str | None:
     """The network interface for gloo, which would otherwise trust the host's name, often an alias of loopback."""
-    address = "127.0.0.1"
-    if master:
-        family, _, _, _, target = socket.getaddrinfo(*master, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)  # looks up the route, and sends nothing
-            address = probe.getsockname()[0]
-    interfaces = psutil.net_if_addrs().items()
+    address, interfaces = address_towards(master), psutil.net_if_addrs().items()
     return next((name for name, own in interfaces if any(entry.address == address for entry in own)), None)
 
 
-def _listen(address: str, port: int) -> int:
+def listen(address: str, port: int) -> int:
     """On loopback alone, if that is where the nodes meet."""
     try:
-        if _is_loopback(address):
+        if is_loopback(address):
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
             return socket.create_server((address, port), family=family, backlog=4096).detach()
         both = socket.has_dualstack_ipv6()
@@ -149,7 +153,7 @@ def _listen(address: str, port: int) -> int:
         raise InputError(f"Node 0 can't listen on port {port}: {error.strerror}. Set another MASTER_PORT.") from None
 
 
-def _is_loopback(address: str) -> bool:
+def is_loopback(address: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(address).is_loopback
     return address == "localhost"

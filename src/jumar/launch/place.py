@@ -32,8 +32,8 @@ class Place:
 
 def find_place(options: ParallelOptions, accelerators: int | None, environ: Mapping[str, str]) -> Place:
     """`accelerators` is how many this machine has; None on a CPU, where any number of ranks can run."""
-    by_torchrun = "LOCAL_RANK" in environ and "WORLD_SIZE" in environ
-    place = _under_torchrun(environ) if by_torchrun else _of_node(options, accelerators, environ)
+    by_torchrun = under_torchrun(environ)
+    place = _of_rank(environ) if by_torchrun else _of_node(options, accelerators, environ)
     if options.devices not in ("auto", place.size):
         origin = "torchrun starts" if by_torchrun else f"{place.nodes} node(s) x {place.ranks} (NPROC_PER_NODE) make"
         raise InputError(f"parallel.devices is {options.devices}, but {origin} {place.size}. Set it to auto.")
@@ -45,7 +45,11 @@ def find_place(options: ParallelOptions, accelerators: int | None, environ: Mapp
     return place
 
 
-def _under_torchrun(environ: Mapping[str, str]) -> Place:
+def under_torchrun(environ: Mapping[str, str]) -> bool:
+    return "LOCAL_RANK" in environ and "WORLD_SIZE" in environ
+
+
+def _of_rank(environ: Mapping[str, str]) -> Place:
     rank, size = _number(environ, "RANK", 0), _number(environ, "WORLD_SIZE", 1)
     device = _number(environ, "LOCAL_RANK", 0)
     return Place(
@@ -59,11 +63,15 @@ def _under_torchrun(environ: Mapping[str, str]) -> Place:
 
 
 def _of_node(options: ParallelOptions, accelerators: int | None, environ: Mapping[str, str]) -> Place:
-    nodes, node = _number(environ, "NNODES", 1), _number(environ, "NODE_RANK", 0)
-    if nodes > 1 and not environ.get("NODE_RANK"):
-        raise InputError(f"NNODES is {nodes}, so each node needs its own NODE_RANK, from 0 to {nodes - 1}.")
+    # ROLL's jobs, and Kubernetes' operators, count nodes in the variables that torchrun counts ranks in.
+    count, own = (
+        ("WORLD_SIZE", "RANK") if "WORLD_SIZE" in environ and "NNODES" not in environ else ("NNODES", "NODE_RANK")
+    )
+    nodes, node = _number(environ, count, 1), _number(environ, own, 0)
+    if nodes > 1 and not environ.get(own):
+        raise InputError(f"{count} is {nodes}, so each node needs its own {own}, from 0 to {nodes - 1}.")
     if node >= nodes:
-        raise InputError(f"NODE_RANK is {node}, but NNODES is {nodes}. Nodes are numbered from 0.")
+        raise InputError(f"{own} is {node}, but {count} is {nodes}. Nodes are numbered from 0.")
     default = (accelerators or 1) if options.devices == "auto" else max(options.devices // nodes, 1)
     ranks = _number(environ, "NPROC_PER_NODE", default)
     return Place(ranks, node, nodes, _master(environ) if nodes > 1 else None, node == 0, ranks_on_host=ranks)

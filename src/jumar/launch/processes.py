@@ -8,10 +8,16 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import wait
-from typing import Any
+from typing import Any, Protocol
 
 from jumar.launch.rank import Assignment, run_process
 from jumar.launch.verdict import RankState, Verdict
+
+
+class Rank(Protocol):
+    def state(self) -> RankState: ...
+
+    def ask_to_stop(self) -> None: ...
 
 
 class RankProcess:

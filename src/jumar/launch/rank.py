@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import logging
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ import torch.distributed as dist
 from jumar.devices.device import Device
 from jumar.devices.pick import pick_device
 from jumar.errors import JumarError
+from jumar.jobs.site import Site
 from jumar.jobs.train import train
 from jumar.launch.agreement import check_agreement
 from jumar.launch.nodes import connect, interface_towards
@@ -45,9 +47,12 @@ class Assignment:
     attempt: int
     meeting: Path  # a private folder, where the ranks of a one-node job meet
     environment: dict[str, str]
+    site: Site
 
     @property
     def device_index(self) -> int:
+        if not self.place.master:
+            return self.site.placement.trainer[self.rank]
         return self.place.first_device + self.rank - self.place.own_ranks.start
 
 
@@ -61,6 +66,8 @@ def open_device(recipe: Recipe, index: int) -> Device:
 def run_process(assignment: Assignment, launcher: Connection, launcher_id: int) -> NoReturn:
     _tie_to(launcher_id)
     show_log()
+    if assignment.rank:
+        logging.getLogger("transformers").setLevel(logging.ERROR)  # rank 0 gives the same warnings
     pulse, sending = Pulse(), threading.Lock()
 
     def tell(report: Any) -> None:
@@ -117,7 +124,7 @@ def _train(assignment: Assignment, pulse: Pulse) -> None:
         check_collective(device, peers)
     with pulse.patient():
         mesh = build_mesh(device, peers, recipe.parallel)
-    train(recipe, mesh, assignment.environment, pulse)
+    train(recipe, mesh, assignment.environment, pulse, assignment.site)
 
 
 def _set_environment(assignment: Assignment) -> None:

@@ -3,17 +3,19 @@
 import logging
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from jumar.errors import InputError, JumarError
+from jumar.jobs.site import Site
 from jumar.launch.nodes import Nodes
 from jumar.launch.place import Place
-from jumar.launch.processes import RankProcess, wait_for_news
+from jumar.launch.processes import Rank, RankProcess, wait_for_news
 from jumar.launch.rank import Assignment
 from jumar.launch.verdict import STOPPED, Crash, RankState, Verdict, judge
 from jumar.recipe.recipe import Recipe
@@ -24,20 +26,32 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 
+# Starts an attempt's ranks. It gives them, and a wait of at most some seconds for news of them.
+Start = Callable[[int, ExitStack], tuple[Sequence[Rank], Callable[[float], None]]]
 
-def supervise(recipe: Recipe, place: Place, environment: dict[str, str], start_method: str) -> None:
+
+def supervise(recipe: Recipe, place: Place, environment: dict[str, str], site: Site, start_method: str) -> None:
+    def start(attempt: int, cleanup: ExitStack) -> tuple[Sequence[Rank], Callable[[float], None]]:
+        meeting = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="jumar-")))
+        cleanup.callback(_end, processes := list[RankProcess]())
+        for rank in place.own_ranks:
+            processes.append(
+                RankProcess(Assignment(recipe, place, rank, attempt, meeting, environment, site), start_method)
+            )
+        return processes, partial(wait_for_news, processes)
+
+    oversee(recipe, place, start)
+
+
+def oversee(recipe: Recipe, place: Place, start: Start) -> None:
     options = recipe.launch
     nodes = Nodes(place, options.hang_seconds)
     with StopRequest(aloud=False) as stop:
         for attempt in count():
             with ExitStack() as cleanup:
-                meeting = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="jumar-")))
-                cleanup.callback(_end, processes := list[RankProcess]())
-                for rank in place.own_ranks:
-                    assignment = Assignment(recipe, place, rank, attempt, meeting, environment)
-                    processes.append(RankProcess(assignment, start_method))
+                processes, wait = start(attempt, cleanup)
                 judging = _Judge(nodes, place, recipe, attempt) if place.node == 0 else None
-                verdict, again = _watch(processes, nodes, place.node, attempt, stop, judging)
+                verdict, again = _watch(processes, wait, nodes, place.node, attempt, stop, judging)
             if verdict.crash and place.node == 0:
                 RunFolder(Path(recipe.output).expanduser()).note("ERROR", verdict.message)
             if not again:
@@ -51,7 +65,8 @@ def supervise(recipe: Recipe, place: Place, environment: dict[str, str], start_m
 
 
 def _watch(
-    processes: list[RankProcess],
+    processes: Sequence[Rank],
+    wait: Callable[[float], None],
     nodes: Nodes,
     node: int,
     attempt: int,
@@ -70,7 +85,7 @@ def _watch(
         if orders.get("stop"):
             for process in processes:
                 process.ask_to_stop()
-        wait_for_news(processes, _POLL_SECONDS)
+        wait(_POLL_SECONDS)
     return Verdict(**orders["verdict"]), orders["again"]
 
 

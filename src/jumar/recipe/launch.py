@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -7,6 +7,8 @@ from jumar.recipe.train import Positive
 
 
 class LaunchOptions(Section):
+    ray: bool | Literal["auto"] = "auto"
+    """`auto` uses Ray where RAY_ADDRESS is set, or where engines or a placement span several nodes."""
     restarts: Annotated[int, Field(ge=0)] = 0
     """How often a job whose rank crashed or hung starts again by itself, from its last checkpoint."""
     hang_seconds: Positive = 600.0

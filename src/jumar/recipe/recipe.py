@@ -6,11 +6,13 @@ from pydantic import Field, model_validator
 
 from jumar.recipe.algorithm import AlgorithmOptions
 from jumar.recipe.data import DataOptions
+from jumar.recipe.diffusion import DiffusionOptions
 from jumar.recipe.env import EnvMixture
 from jumar.recipe.kernels import KernelOptions
 from jumar.recipe.launch import LaunchOptions
 from jumar.recipe.model import ModelOptions
 from jumar.recipe.parallel import ParallelOptions
+from jumar.recipe.placement import PlacementOptions
 from jumar.recipe.reward import GradingOptions, RewardOptions
 from jumar.recipe.rollout import RolloutOptions
 from jumar.recipe.section import Section
@@ -19,7 +21,7 @@ from jumar.recipe.train import DpoOptions, OptimizerOptions, TrainOptions
 
 
 class Recipe(Section):
-    task: Literal["pretrain", "sft", "dpo", "rlvr", "agentic"]
+    task: Literal["pretrain", "sft", "dpo", "rlvr", "agentic", "diffusion"]
     output: Annotated[str, Field(min_length=1)] = "runs/run"
     """The run folder. Unset, `runs/` and the recipe file's name."""
     seed: Annotated[int, Field(ge=0)] = 0
@@ -30,9 +32,11 @@ class Recipe(Section):
     train: TrainOptions = TrainOptions()
     optimizer: OptimizerOptions = OptimizerOptions()
     parallel: ParallelOptions = ParallelOptions()
+    placement: PlacementOptions = PlacementOptions()
     launch: LaunchOptions = LaunchOptions()
     kernels: KernelOptions = KernelOptions()
     dpo: DpoOptions = DpoOptions()
+    diffusion: DiffusionOptions = DiffusionOptions()
     rollout: RolloutOptions = RolloutOptions()
     algorithm: AlgorithmOptions = AlgorithmOptions()
     reward: RewardOptions = Field(default="math", validate_default=True)
@@ -54,6 +58,8 @@ class Recipe(Section):
             raise ValueError(f"task: {self.task} needs data.train")
         if self.task == "agentic" and self.train.epochs:
             raise ValueError("task: agentic has no epochs; set train.steps")
+        if self.task == "diffusion" and (self.data.streaming or self.model.chat_template):
+            raise ValueError("task: diffusion has no use for data.streaming or model.chat_template")
         if self.task == "dpo" and self.dpo.loss == "ipo" and self.dpo.label_smoothing:
             raise ValueError("dpo.label_smoothing belongs to the sigmoid loss, not to ipo")
         if self.is_rl and (self.rollout.engine == "endpoint") != (self.rollout.endpoint is not None):

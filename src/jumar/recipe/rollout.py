@@ -1,11 +1,26 @@
 from typing import Annotated, Literal
 
-from pydantic import Field, SecretStr
+from pydantic import Field, JsonValue, SecretStr, field_validator
 
 from jumar.recipe.section import Count, Section
 
 Temperature = Annotated[float, Field(ge=0)]
 TopP = Annotated[float, Field(gt=0, le=1)]
+
+# vLLM's arguments that a recipe can't pass on, and why.
+_NOT_FOR_VLLM = {
+    "is set by model.path": "model tokenizer revision hf_token hf_config_path load_format skip_tokenizer_init",
+    "is set by model.config": "hf_overrides",
+    "is set by model.dtype": "dtype",
+    "is set by model.trust_remote_code": "trust_remote_code",
+    "is set by data.max_length": "max_model_len",
+    "is set by rollout.tensor_parallel": "tensor_parallel_size",
+    "follows from placement.sampler": "data_parallel_size enable_sleep_mode",
+    "is not supported": "pipeline_parallel_size distributed_executor_backend speculative_config",
+    "follows from the sampling keys of rollout": "logprobs_mode generation_config override_generation_config",
+    "would give the engine other weights than the trainer's": "quantization enable_lora",
+    "is how the weights arrive": "weight_transfer_config worker_extension_cls",
+}
 
 
 class EvalSampling(Section):
@@ -32,9 +47,22 @@ class EndpointOptions(Section):
     """Seconds for one reply."""
 
 
+class GuardOptions(Section):
+    checksums: bool = True
+    """After each update, every engine must show that it holds the trainer's weights, bit for bit."""
+    max_gap: Annotated[float, Field(gt=0)] | Literal["auto"] = "auto"
+    """The `logprob_gap` above which the run saves and stops. `auto` allows for precision and expert routing."""
+
+
 class RolloutOptions(Section):
-    engine: Literal["auto", "torch", "endpoint", "random"] = "auto"
-    """`auto` is `torch`, the built-in sampler. `endpoint` and `random` serve `jumar rollout` only."""
+    engine: Literal["auto", "torch", "vllm", "endpoint", "random"] = "auto"
+    """`auto` is `vllm` on an accelerator where it is installed, else `torch`, the built-in sampler.
+    `endpoint` and `random` serve `jumar rollout` only."""
+    tensor_parallel: Count = 1
+    """Devices of one vLLM engine. The number of engines follows from it."""
+    vllm: dict[str, JsonValue] = {}
+    """Further arguments of vLLM's engine, such as gpu_memory_utilization."""
+    guard: GuardOptions = GuardOptions()
     endpoint: EndpointOptions | None = None
     group_size: Count = 8
     max_new_tokens: Count = 1024
@@ -46,8 +74,16 @@ class RolloutOptions(Section):
     """Strings that end a turn. The token that completes one is kept."""
     stop_tokens: list[Annotated[int, Field(ge=0)]] = []
     """Ids that end a turn, besides the model's own."""
-    max_staleness: Literal[0] = 0
+    max_staleness: Annotated[int, Field(ge=0, le=64)] = 0
     """Steps by which sampling may run ahead of training."""
     dump: bool = True
     """Writes every sample to `rollouts/`."""
     eval: EvalSampling = EvalSampling()
+
+    @field_validator("vllm")
+    @classmethod
+    def _no_key_of_ours(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for reason, keys in _NOT_FOR_VLLM.items():
+            if taken := sorted(given.keys() & set(keys.split())):
+                raise ValueError(f"{taken[0]} {reason}; leave it out")
+        return given

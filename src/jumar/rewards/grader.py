@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from functools import partial
 
-from jumar.errors import EpisodeError, InputError, JumarError, did_you_mean
+from jumar.errors import EpisodeError, InputError, SaveAndStop, did_you_mean
 from jumar.recipe.reward import (
     ChoiceReward,
     CodeReward,
@@ -106,7 +106,7 @@ class _Counted:
         causes = Counter(cause for other, cause in self._errors if last - span < other <= last)
         if causes.total() > self._max_errors * max(span, FEWEST):
             first = "".join(f"\n  {count} x {cause}" for cause, count in list(causes.items())[:3])
-            raise JumarError(
+            raise SaveAndStop(
                 f"The reward '{self.block.name}' failed on {causes.total()} of the last {span} responses, more than "
                 f"grading.max_errors ({self._max_errors:g}) allows. The first causes:{first}\n"
                 "Mend the reward, or raise grading.timeout if it is only slow."

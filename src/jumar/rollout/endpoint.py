@@ -3,8 +3,11 @@
 import asyncio
 import json
 import os
+import re
 from typing import Any
 
+from jumar.data.images import embedded
+from jumar.data.messages import MARKS
 from jumar.errors import EpisodeError, JumarError
 from jumar.recipe.rollout import EndpointOptions
 from jumar.rewards.web import post_json
@@ -44,7 +47,7 @@ class EndpointPlayer:
         optional = {"top_k": settings.top_k, "stop": list(settings.stop_strings), "tools": view.tools}
         choice = await self._endpoint.choice(
             {
-                "messages": self._with_calls(view.chat),
+                "messages": list(map(_with_parts, self._with_calls(view.chat))),
                 "max_tokens": settings.max_new_tokens,
                 "temperature": settings.temperature,
                 "top_p": settings.top_p,
@@ -69,6 +72,21 @@ class EndpointPlayer:
                 message = {**message, "tool_call_id": open_calls.pop(0)}
             messages.append(message)
         return messages
+
+
+def _with_parts(message: Message) -> Message:
+    """The API wants pictures and clips inside the content."""
+    waiting = {mark: (kind.removesuffix("s"), list(message[kind])) for kind, mark in MARKS.items() if message.get(kind)}
+    if not waiting:
+        return message
+    parts: list[dict[str, Any]] = []
+    for piece in filter(None, re.split(f"({'|'.join(waiting)})", message["content"])):
+        kind, sources = waiting.get(piece, ("", []))
+        if sources:
+            parts.append({"type": f"{kind}_url", f"{kind}_url": {"url": embedded(sources.pop(0), kind)}})
+        else:
+            parts.append({"type": "text", "text": piece})
+    return {key: value for key, value in message.items() if key not in MARKS} | {"content": parts}
 
 
 def _as_text(call: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 
-from jumar.errors import JumarError
+from jumar.errors import SaveAndStop
 from jumar.rollout.episode import Group, graded
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class Guards:
         failed = [episode for group in groups for episode in group if episode.error]
         self._due("failing", len(failed) > len(episodes))
         if self._streaks["failing"] >= PATIENCE:
-            raise JumarError(
+            raise SaveAndStop(
                 f"Most episodes have failed for {PATIENCE} steps, such as {failed[0].origin}: {failed[0].error}"
             )
         if not episodes:

@@ -19,7 +19,7 @@ class Router:
 
     def __init__(self, own: Sampler, mail: Mail, ranks: int) -> None:
         self._own, self._mail, self._ranks = own, mail, ranks
-        self._outboxes = {rank: _Outbox(partial(mail.send, rank)) for rank in range(1, ranks)}
+        self._outboxes = {rank: Outbox(partial(mail.send, rank)) for rank in range(1, ranks)}
         self._answers: dict[int, asyncio.Future[Completion]] = {}
         self._numbers = count()
 
@@ -53,7 +53,7 @@ class Router:
                 while (completions := self._mail.receive()) is not _END:
                     for number, completion in completions:
                         if answer := self._answers.get(number):
-                            answer.get_loop().call_soon_threadsafe(_settle, answer, completion)
+                            answer.get_loop().call_soon_threadsafe(settle, answer, completion)
 
 
 def serve(sampler: Sampler, mail: Mail) -> None:
@@ -66,7 +66,7 @@ def serve(sampler: Sampler, mail: Mail) -> None:
 
 
 async def _serve(sampler: Sampler, mail: Mail) -> None:
-    loop, inbox, outbox = asyncio.get_running_loop(), asyncio.Queue[Any](), _Outbox(partial(mail.send, 0))
+    loop, inbox, outbox = asyncio.get_running_loop(), asyncio.Queue[Any](), Outbox(partial(mail.send, 0))
 
     def receive() -> None:
         with suppress(RuntimeError):  # the loop has closed or the first rank is gone, and the launcher says why
@@ -86,7 +86,7 @@ async def _serve(sampler: Sampler, mail: Mail) -> None:
             task.cancel()
 
 
-class _Outbox:
+class Outbox:
     """Sends as one message what is put in at one time. An engine then gets the same batches on every rerun."""
 
     def __init__(self, send: Callable[[Any], None]) -> None:
@@ -107,6 +107,6 @@ class _Outbox:
             self._send(items)
 
 
-def _settle(answer: asyncio.Future[Completion], completion: Completion) -> None:
+def settle(answer: asyncio.Future[Completion], completion: Completion) -> None:
     if not answer.done():
         answer.set_result(completion)

@@ -1,32 +1,44 @@
 """Batches made of fresh episodes."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Awaitable, Callable
 from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from jumar.recipe.algorithm import AlgorithmOptions
 from jumar.rollout.advantages import assign_advantages
 from jumar.rollout.episode import Group, graded
 from jumar.rollout.guards import Guards
+from jumar.rollout.ledger import Ledger
 from jumar.rollout.problem import Problem, Problems
+from jumar.rollout.stage import Stage
 from jumar.rollout.summary import summarise
 from jumar.seeds import derive_seed
-from jumar.types import Batch
+from jumar.types import Batch, Metrics
 
-Play = Callable[[list[Problem], int], list[Group]]  # from problems and a seed
+Play = Callable[[list[Problem], int], Awaitable[list[Group]]]  # from problems and a seed
 
 
 class RolloutSource:
+    """A batch is begun `ahead` steps before its own, and so no token is sampled by weights that are older."""
+
     def __init__(
         self,
         problems: Problems,
+        stage: Stage,
         play: Play,
         options: AlgorithmOptions,
         batch_size: int,
         seed: int,
+        steps: int | None,
+        ahead: int = 0,
         training: bool = True,
     ) -> None:
-        self._problems, self._play, self._options, self._size, self._seed = problems, play, options, batch_size, seed
+        self._problems, self._stage, self._play, self._options = Ledger(problems), stage, play, options
+        self._size, self._seed, self._steps, self._ahead = batch_size, seed, steps, ahead
+        self._playing: dict[int, asyncio.Task[tuple[list[Group], list[Group]]]] = {}
         self._guards = Guards(training)
         self.groups: list[Group] = []  # all that were played for the last batch
 
@@ -35,17 +47,16 @@ class RolloutSource:
         return self._problems.finished
 
     def batch(self, step: int) -> Batch:
-        options = self._options
-        self.groups, kept, wanted = [], [], self._size
-        for attempt in range(options.refills + 1):
-            if not (problems := self._problems.take(wanted - len(kept))):
-                break
-            wanted = wanted if attempt else len(problems)  # an epoch's last batch may be short
-            played = self._play(problems, derive_seed(self._seed, "rollout", step, attempt))
-            self.groups += played
-            kept += [group for group in played if not options.refills or self._teaches(group)]
-            if len(kept) == wanted:
-                break
+        """The sampler must have the weights of the step before. If the wait fails, it may be called again."""
+        options, last = self._options, step + self._ahead
+        for number in range(step, min(last, self._steps or last) + 1):
+            if number not in self._playing and (
+                (problems := self._problems.take(self._size, number)) or number == step
+            ):
+                self._playing[number] = self._stage.start(self._gather(problems, number))
+        self.groups, kept = self._stage.wait(self._playing[step])
+        del self._playing[step]
+        self._problems.trained(step)
         assign_advantages(kept, options)
         self._mark_left_out(kept)
         self._guards.check(step, self.groups)
@@ -53,6 +64,8 @@ class RolloutSource:
         metrics = summarise(self.groups)
         if options.refills:
             metrics |= {"groups_played": len(self.groups), "groups_kept": len(kept)}
+        if self._ahead:
+            metrics |= self._staleness(step)
         episodes = [episode for group in kept for episode in graded(group) if not episode.left_out]
         return Batch([(sample,) for episode in episodes for sample in episode.samples], metrics)
 
@@ -61,6 +74,28 @@ class RolloutSource:
 
     def restore(self, state: dict[str, Any]) -> None:
         self._problems.restore(state)
+
+    async def _gather(self, problems: list[Problem], step: int) -> tuple[list[Group], list[Group]]:
+        """The groups that were played, and those of them that are kept."""
+        groups, kept, refills = list[Group](), list[Group](), self._options.refills
+        wanted = len(problems)  # an epoch's last batch may be short
+        for attempt in range(refills + 1):
+            if not (problems := self._problems.take(wanted - len(kept), step) if attempt else problems):
+                break
+            played = await self._play(problems, derive_seed(self._seed, "rollout", step, attempt))
+            groups += played
+            kept += [group for group in played if not refills or self._teaches(group)]
+            if len(kept) == wanted:
+                break
+        return groups, kept
+
+    def _staleness(self, step: int) -> Metrics:
+        samples = [sample for group in self.groups for episode in group for sample in episode.samples]
+        if not samples:
+            return {}
+        ages = step - 1 - np.concatenate([sample.columns["version"][sample.trained] for sample in samples])
+        assert 0 <= ages.min() <= ages.max() <= self._ahead, f"step {step} has a token {ages.max():g} steps old"
+        return {"staleness": float(ages.mean()), "max_staleness": float(ages.max())}
 
     def _teaches(self, group: Group) -> bool:
         return len({episode.reward for episode in graded(group)}) > 1 and self._right_difficulty(group)

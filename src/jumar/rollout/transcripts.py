@@ -39,4 +39,4 @@ def _columns(sample: Sample | None, episode: Episode) -> dict[str, Any]:
         "tokens": sample.tokens.tolist(),
         "sampled": sample.trained.astype(int).tolist(),
         "logprobs": sample.columns["sampler_logprob"].tolist(),
-    }
+    } | ({"versions": sample.columns["version"].astype(int).tolist()} if "version" in sample.columns else {})

@@ -13,10 +13,13 @@ FREE_KEYS = (
     "output", "device", "parallel", "launch", "kernels", "tracking", "profile", "grading",
     "model.path", "model.hub", "model.export_dtype", "model.trust_remote_code",
     "data.train.*.path", "data.eval", "data.max_overlong", "data.max_unreadable",
+    "data.media.root", "data.media.fetch_urls",
     "train.steps", "train.epochs", "train.micro_tokens", "train.share_prefixes", "train.recompute",
     "train.offload_activations", "train.save_every", "train.save_minutes", "train.keep_checkpoints",
     "train.eval_every", "train.deterministic", "optimizer.max_skipped", "dpo.reference",
+    "placement", "rollout.tensor_parallel", "rollout.vllm", "rollout.guard",
     "rollout.engine", "rollout.dump", "rollout.eval", "reward*.url", "env*.timeout",
+    "diffusion.encoders", "diffusion.cache", "diffusion.preview",
 )  # fmt: skip
 
 

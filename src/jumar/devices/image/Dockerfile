@@ -54,7 +54,7 @@ COPY pyproject.toml README.md ./
 COPY recipes recipes
 COPY src src
 COPY tests tests
-ARG EXTRAS=npu,dev,deepspeed
+ARG EXTRAS=npu,dev,deepspeed,ray
 # `docker exec` and Kubernetes start a command with no shell, so `jumar` itself goes through bash.
 RUN pip install --no-cache-dir -c constraints/ascend.txt -e ".[${EXTRAS}]" \
     && python3 -c "from triton._C.libtriton import ascend" \

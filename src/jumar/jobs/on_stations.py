@@ -1,0 +1,161 @@
+"""Sampling by engines in processes of their own, which get the weights before they sample."""
+
+import logging
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import TypeVar
+
+from torch import Tensor
+
+from jumar.errors import Interrupted, SaveAndStop
+from jumar.jobs.engines import engine_builder, renormalises
+from jumar.jobs.site import postings
+from jumar.jobs.task import Context
+from jumar.learner.backends.backend import Backend
+from jumar.learner.learner import Learner
+from jumar.learner.parking import Parking
+from jumar.models.export import merged_weights
+from jumar.rollout.sampler_guard import SamplerGuard
+from jumar.rollout.stations.buckets import Weights
+from jumar.rollout.stations.keeper import Desk, Keeper
+from jumar.rollout.stations.pool import EngineLost, Pool
+from jumar.rollout.stations.publisher import Publisher, listen
+from jumar.types import Completion, Request
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class OnStations:
+    """Every rank makes the same calls. A version is the number of steps that the weights have been trained for."""
+
+    sampler: Pool  # on the first rank
+
+    def __init__(self, context: Context, weights: Callable[[], Weights], learner: Learner | None = None) -> None:
+        """With no learner the weights never change, and there is nobody to take turns with."""
+        recipe, placement = context.recipe, context.site.placement
+        self._context, self._weights, self._policy = context, weights, learner and learner.trainees["policy"]
+        self._sharing = [engine for engine in range(len(placement.engines)) if learner and placement.shares(engine)]
+        self._parking = Parking(learner) if learner and self._shares_this_device() else None
+        self._versions: dict[int, int] = {}  # of the engines that are sampling
+        self._guard = sampler_guard(context)
+        encode = partial(context.assets.tokenizer.encode, add_special_tokens=False)
+        self._probes: list[Request] = self._guard.probes(encode, recipe.data.max_length) if learner else []
+        self.renormalises = renormalises(recipe, placement)
+        address = context.mesh.peers.from_first(self._open)
+        self._publisher = Publisher(context.mesh, placement, self.sampler if context.is_first else None, address)
+        context.cleanup.callback(self._publisher.close)
+
+    def poll(self) -> None:
+        self.sampler.check()
+
+    def run(self, version: int, play: Callable[[], T]) -> T:
+        """Runs `play` on the first rank, again after each lost engine, and returns its result on all."""
+        context, answers = self._context, {}
+        while True:
+            try:
+                self._start_absent()
+                answers |= self._publish(version)
+                with context.pulse.patient():
+                    result = context.mesh.peers.from_first(play)
+            except (EngineLost, Interrupted, SaveAndStop) as error:
+                self._hand_back()
+                if isinstance(error, EngineLost):
+                    continue
+                raise
+            self._hand_back()
+            self._publisher.first(Pool.forgive)
+            if self._policy and answers:
+                self._guard.check_probes(self._probes, answers, version, self._policy.score)
+            return result
+
+    def _open(self) -> str:
+        context, recipe, site = self._context, self._context.recipe, self._context.site
+        for row in site.placement.table() if self._policy else ():
+            log.info("%s", row)
+        if self.renormalises:
+            log.warning(
+                "With top_k or top_p, and a temperature other than 1, vLLM gives log-probabilities among the tokens "
+                "that it kept, not over the vocabulary. They raise logprob_gap, and enter algorithm.correction."
+            )
+        listener = listen(site.desk.address, site.desk.port) if site.desk else listen("127.0.0.1")
+        desk = site.desk or Desk("127.0.0.1", listener.getsockname()[1], secrets.token_hex())
+        wanted = postings(recipe, site.placement, context.mesh.device.kind)
+        self.sampler = Pool(listener, desk.key, [posting.log for posting in wanted], recipe.launch.hang_seconds)
+        context.cleanup.callback(self.sampler.close)
+        for posting in [] if site.desk else wanted:
+            context.cleanup.enter_context(closing(Keeper(posting, desk)))
+        self._builder = engine_builder(context)
+        return desk.address
+
+    def _start_absent(self) -> None:
+        def start(pool: Pool) -> None:
+            pool.start({engine: self._builder(engine in self._sharing) for engine in absent}, self._stop_if_asked)
+            pool.call(set(absent) & set(self._sharing), "sleep")
+
+        with self._context.pulse.patient():
+            if absent := self._publisher.first(Pool.absent):
+                self._park(keep_policy=False)  # vLLM wants its whole share of the memory to be free as it starts
+                self._publisher.first(start)
+            for engine in absent:
+                self._versions.pop(engine, None)
+                self._publisher.connect(engine)
+
+    def _publish(self, version: int) -> dict[int, list[Completion]]:
+        """Returns the answers to the probes."""
+        context, publisher, check = self._context, self._publisher, self._context.recipe.rollout.guard.checksums
+        behind = [e for e in range(len(context.site.placement.engines)) if self._versions.get(e) != version]
+        if not behind:
+            return {}
+        # On a shared device, in this order, it never holds the optimiser and the engine, or the trainer and the cache.
+        with context.pulse.following(lambda: publisher.buckets_sent):
+            self._park(keep_policy=True)
+            sent = publisher.send(self._weights(), behind, check)
+            self._park(keep_policy=False)
+        with context.pulse.patient():
+            proofs = publisher.first(lambda pool: pool.call(behind, "resume", version, self._probes, check))
+        for engine, (held, _) in proofs.items():
+            self._versions[engine] = version
+            if check:
+                self._guard.check_weights(engine, version, sent, held)
+        return {engine: answers for engine, (_, answers) in proofs.items()}
+
+    def _park(self, keep_policy: bool) -> None:
+        if self._parking:
+            self._parking.park(keep_policy)
+
+    def _hand_back(self) -> None:
+        self._publisher.first(lambda pool: pool.call(set(pool.started) & set(self._sharing), "sleep"))
+        self._versions = {engine: version for engine, version in self._versions.items() if engine not in self._sharing}
+        if self._parking:
+            self._parking.restore()
+
+    def _shares_this_device(self) -> bool:
+        placement = self._context.site.placement
+        return any(placement.trainer[self._context.mesh.peers.rank] in devices for devices in placement.engines)
+
+    def _stop_if_asked(self) -> None:
+        if self._context.stop.raised:
+            raise Interrupted("Stopped while the engines were starting.")
+
+
+def sampler_guard(context: Context) -> SamplerGuard:
+    recipe = context.recipe
+    itemsize = context.mesh.device.dtype(recipe.model.dtype).itemsize
+    return SamplerGuard(recipe.rollout, itemsize, bool(getattr(context.assets.config, "num_experts", 0)))
+
+
+def current_weights(policy: Backend) -> Iterator[tuple[str, Tensor]]:
+    """Collective. One at a time, with their adapters added in."""
+    stream, early = policy.whole_weights(), dict[str, Tensor]()
+
+    def read(name: str) -> Tensor:
+        while name not in early:
+            early.update([next(stream)])
+        return early.pop(name)
+
+    for name, weight in merged_weights(list(policy.blueprint.shapes), read, policy.blueprint.options):
+        yield name, weight.to(policy.dtype)

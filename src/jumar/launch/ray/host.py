@@ -1,0 +1,80 @@
+"""The actor that holds a node's devices, and starts its ranks and stations as child processes."""
+
+import os
+import socket
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from jumar.devices import ascend_env
+from jumar.launch.launch import device_environment, start_method
+from jumar.launch.place import Place
+from jumar.launch.ray.node import OWN_HOME
+from jumar.launch.verdict import RankState
+from jumar.recipe.recipe import Recipe
+from jumar.rollout.stations.keeper import Desk, Keeper, Posting
+
+
+class Host:
+    """It imports torch only once the device's variables are set."""
+
+    def __init__(self, recipe: Recipe, folder: str) -> None:
+        if home := os.environ.pop(OWN_HOME, None):
+            os.environ["HOME"] = home
+        if Path(folder).is_dir():
+            os.chdir(folder)
+        if (visible := os.environ.get(ascend_env.VISIBLE)) and recipe.device == "npu":  # CANN wants them to rise
+            os.environ[ascend_env.VISIBLE] = ",".join(sorted(visible.split(","), key=int))
+        self._recipe, self._environment = recipe, device_environment(recipe)
+        self._ranks: dict[int, Any] = {}
+        self._keepers: list[Keeper] = []
+        self._folder = tempfile.TemporaryDirectory(prefix="jumar-")
+        paths = [Path(self._folder.name, name) for name in ("out", "err")]
+        for descriptor, path in enumerate(paths, 1):
+            os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+        self._printed = [path.open(errors="replace") for path in paths]
+        self._folder.cleanup()  # the open files are enough, and an actor is killed with no chance to tidy up
+
+    def open_store(self, address: str) -> int:
+        """Serves the store at which the ranks meet, and returns its port."""
+        from jumar.launch.nodes import connect, listen
+
+        with socket.socket(fileno=listen(address, 0)) as listener:
+            port = listener.getsockname()[1]
+            self._store = connect(Place(master=(address, port)), "", listener.detach())
+        return port
+
+    def free_port(self, address: str) -> int:
+        from jumar.rollout.stations.publisher import listen
+
+        with listen(address) as listener:
+            return listener.getsockname()[1]
+
+    def start(self, places: list[Place], attempt: int, site: Any, postings: list[Posting]) -> None:
+        from jumar.launch.nodes import interface_towards
+        from jumar.launch.processes import RankProcess
+        from jumar.launch.rank import Assignment
+
+        desk: Desk = site.desk
+        if interface := interface_towards((desk.address, desk.port)):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        for place in places:
+            assignment = Assignment(self._recipe, place, place.node, attempt, Path(), self._environment, site)
+            self._ranks[place.node] = RankProcess(assignment, start_method(self._recipe.device))
+        self._keepers = [Keeper(posting, desk) for posting in postings]
+
+    def news(self) -> tuple[dict[int, RankState], list[str]]:
+        """Each rank's state, and then what has been printed on either stream."""
+        return {rank: process.state() for rank, process in self._ranks.items()}, [file.read() for file in self._printed]
+
+    def ask_to_stop(self, rank: int) -> None:
+        self._ranks[rank].ask_to_stop()
+
+    def end(self) -> None:
+        for process in self._ranks.values():
+            process.kill()
+        for keeper in self._keepers:
+            keeper.close()
+        for process in self._ranks.values():
+            process.join()
+        self._ranks, self._keepers = {}, []

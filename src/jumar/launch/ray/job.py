@@ -1,0 +1,129 @@
+"""Runs a job on a Ray cluster that this process is connected to."""
+
+import logging
+import secrets
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from jumar.errors import JumarError
+from jumar.jobs.site import Site, postings
+from jumar.launch.place import Place
+from jumar.launch.processes import Rank
+from jumar.launch.ray.host import Host
+from jumar.launch.supervisor import oversee
+from jumar.launch.verdict import Crash, RankState
+from jumar.parallel.placement import Placement
+from jumar.recipe.recipe import Recipe
+from jumar.rollout.stations.keeper import Desk
+
+log = logging.getLogger(__name__)
+
+
+def run_job(recipe: Recipe, placement: Placement, bundles: list[dict[str, int]], stopping: Callable[[], bool]) -> None:
+    """`bundles` has what to reserve on each node. `recipe.device` names a kind."""
+    group = ray.util.placement_group([dict(bundle) for bundle in bundles], strategy="STRICT_SPREAD")
+    try:
+        if not group.wait(recipe.launch.hang_seconds):
+            free = {name: amount for name, amount in ray.available_resources().items() if name in bundles[0]}
+            raise JumarError(f"Ray has not found {len(bundles)} node(s) with {bundles[0]} free. In all it has {free}.")
+        hosts = [_host(recipe, group, index, bundle) for index, bundle in enumerate(bundles)]
+        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        first = placement.node(placement.trainer[0])
+        address = addresses[ray.util.placement_group_table(group)["bundles_to_node_id"][first]]
+        log.info("On Ray, with %d node(s).", len(hosts))
+        oversee(recipe, Place(len(placement.trainer)), _Hosts(recipe, placement, hosts, address, stopping).start)
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def _host(recipe: Recipe, group: Any, index: int, bundle: dict[str, int]) -> Any:
+    actor: Any = ray.remote(Host)
+    return actor.options(
+        num_cpus=0,
+        num_gpus=bundle.get("GPU", 0),
+        resources={name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU")},
+        scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+    ).remote(recipe, str(Path.cwd()))
+
+
+class _Hosts:
+    def __init__(
+        self, recipe: Recipe, placement: Placement, hosts: list[Any], address: str, stopping: Callable[[], bool]
+    ) -> None:
+        """`address` is that of the first rank's node."""
+        self._recipe, self._placement, self._hosts, self._stopping = recipe, placement, hosts, stopping
+        self._first = hosts[placement.node(placement.trainer[0])]
+        self._master = address, self._get([self._first.open_store.remote(address)])[0]
+        self._states: dict[int, RankState] = {}
+
+    def start(self, attempt: int, cleanup: ExitStack) -> tuple[Sequence[Rank], Callable[[float], None]]:
+        placement, address = self._placement, self._master[0]
+        desk = Desk(address, self._get([self._first.free_port.remote(address)])[0], secrets.token_hex())
+        stations, nodes = (
+            postings(self._recipe, placement, self._recipe.device),
+            list(map(placement.node, placement.trainer)),
+        )
+        places = [
+            Place(1, rank, len(nodes), self._master, False, placement.local(device), nodes.count(nodes[rank]))
+            for rank, device in enumerate(placement.trainer)
+        ]
+        cleanup.callback(self._end)
+        starts = []
+        for node, host in enumerate(self._hosts):
+            own = [posting for posting in stations if placement.node(placement.engines[posting.engine][0]) == node]
+            starts.append(
+                host.start.remote([p for p in places if nodes[p.node] == node], attempt, Site(placement, desk), own)
+            )
+        self._get(starts)
+        self._ranks = [_RemoteRank(rank, self._hosts[node], self._states) for rank, node in enumerate(nodes)]
+        self._listen(0)
+        return self._ranks, self._listen
+
+    def _listen(self, seconds: float) -> None:
+        time.sleep(seconds)
+        for states, printed in self._get(
+            [host.news.remote() for host in self._hosts], self._recipe.launch.hang_seconds
+        ):
+            self._states.update(states)
+            for stream, text in zip((sys.stdout, sys.stderr), printed, strict=True):
+                with suppress(BrokenPipeError):
+                    print(text, end="", file=stream, flush=True)
+        for rank in self._ranks if self._stopping() else ():
+            rank.ask_to_stop()
+
+    def _end(self) -> None:
+        with suppress(Crash):
+            self._get([host.end.remote() for host in self._hosts], self._recipe.launch.hang_seconds)
+            self._ranks = []
+            self._listen(0)
+
+    def _get(self, answers: list[Any], seconds: float | None = None) -> list[Any]:
+        try:
+            return ray.get(answers, timeout=seconds)
+        except ray.exceptions.RayTaskError as error:
+            raise (error.cause if isinstance(error.cause, JumarError) else error) from None
+        except ray.exceptions.RayError as error:
+            raise Crash(
+                f"A node of the Ray cluster is lost. The same command goes on from the last checkpoint.\n{error}"
+            ) from None
+
+
+@dataclass
+class _RemoteRank:
+    rank: int
+    host: Any
+    states: dict[int, RankState]
+
+    def state(self) -> RankState:
+        return self.states[self.rank]
+
+    def ask_to_stop(self) -> None:
+        self.host.ask_to_stop.remote(self.rank)

@@ -1,0 +1,1 @@
+"""Wan2.1, the video diffusion model, on diffusers' classes."""

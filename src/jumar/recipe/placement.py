@@ -1,0 +1,44 @@
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from jumar.recipe.section import Section
+
+_MOST = 65_536
+
+
+def _listed(given: Any) -> Any:
+    """Reads `3`, `0-7` and `0-3,8-11` as well as lists."""
+    if type(given) is int:
+        return [given]
+    if not isinstance(given, str):
+        return given
+    ids: list[int] = []
+    for part in given.split(","):
+        span = re.fullmatch(r"\s*([0-9]{1,5})\s*(?:-\s*([0-9]{1,5})\s*)?", part)
+        if not span or int(span[1]) > int(span[2] or span[1]) or len(ids) > _MOST:
+            raise ValueError(f"'{given}' is not a list of device ids, such as [0, 1], 0-7 or 0-3,8-11")
+        ids += range(int(span[1]), int(span[2] or span[1]) + 1)
+    return ids
+
+
+DeviceIds = Annotated[list[Annotated[int, Field(ge=0, le=_MOST)]], Field(min_length=1), BeforeValidator(_listed)]
+
+
+class PlacementOptions(Section):
+    """Device ids run through the whole job: with 8 a node, 8 is the second node's first."""
+
+    trainer: DeviceIds | None = None
+    """Unset, every device that the sampler does not name. The reference and the critic are here too."""
+    sampler: DeviceIds | None = None
+    """Unset, the trainer's devices, on which the two take turns."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_these_roles(cls, given: Any) -> Any:
+        for role in ("reference", "critic", "judge"):
+            if isinstance(given, dict) and role in given:
+                remote = " To give it devices, serve it and set the reward's url." * (role == "judge")
+                raise ValueError(f"the {role} can't be placed: it runs on the trainer's devices.{remote}".rstrip("."))
+        return given

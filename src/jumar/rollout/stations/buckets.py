@@ -1,0 +1,57 @@
+"""Weights in flat runs of a bounded size, and checksums that don't depend on how an engine lays them out."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+BUCKET_BYTES = 512 << 20
+_CHUNK = 1 << 24  # elements summed at once
+
+Weights = Iterable[tuple[str, Tensor]]
+Manifest = list[tuple[str, tuple[int, ...]]]
+Checksum = tuple[int, int]
+
+
+def buckets(weights: Weights, limit: int) -> Iterator[tuple[Manifest, Tensor]]:
+    """A weight above the limit is a bucket of its own. All have one precision."""
+    held: list[tuple[str, Tensor]] = []
+    for name, weight in weights:
+        if held and weight.nbytes + sum(tensor.nbytes for _, tensor in held) > limit:
+            yield _packed(held)
+        held.append((name, weight))
+    if held:
+        yield _packed(held)
+
+
+def unpacked(manifest: Manifest, flat: Tensor) -> list[tuple[str, Tensor]]:
+    pieces = flat.split([math.prod(shape) for _, shape in manifest])
+    return [(name, piece.view(shape)) for (name, shape), piece in zip(manifest, pieces, strict=True)]
+
+
+def checksum(tensor: Tensor) -> Checksum:
+    """Exact sums over the bit patterns, so fusing, splitting, transposing and padding with zeros change nothing."""
+    sums = torch.zeros(2, dtype=torch.int64, device=tensor.device)
+    for chunk in tensor.detach().reshape(-1).view(torch.int16).split(_CHUNK):
+        halves = chunk.int()
+        sums += torch.stack([halves.sum(), (halves * halves).sum()])
+    plain, squared = sums.tolist()
+    return plain, squared
+
+
+def by_layer(checksums: Iterable[tuple[str, Checksum]]) -> dict[str, Checksum]:
+    totals: dict[str, Checksum] = {}
+    for name, (plain, squared) in checksums:
+        part = f"layer {found[1]}" if (found := re.search(r"layers\.(\d+)\.", name)) else "the embedding, norm or head"
+        before = totals.get(part, (0, 0))
+        totals[part] = before[0] + plain, before[1] + squared
+    return totals
+
+
+def _packed(held: list[tuple[str, Tensor]]) -> tuple[Manifest, Tensor]:
+    manifest = [(name, tuple(tensor.shape)) for name, tensor in held]
+    flat = torch.cat([tensor.flatten() for _, tensor in held])
+    held.clear()
+    return manifest, flat

@@ -1,0 +1,84 @@
+"""What runs inside each of vLLM's workers. vLLM imports this by name, which also registers the transfer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+
+from jumar.devices.pick import device_kind
+from jumar.models.expert_layouts import in_hub_layout
+from jumar.rollout.stations.buckets import Checksum, Manifest, checksum
+from jumar.rollout.stations.link import Inlet, Meeting
+from jumar.rollout.stations.vllm_engine import TRANSFER
+
+
+@dataclass
+class Opening(WeightTransferInitInfo):
+    kind: str
+    meetings: list[Meeting | None]
+
+
+@dataclass
+class Bucket(WeightTransferUpdateInfo):
+    manifest: Manifest
+    handles: list[Any]
+
+
+class Transfer(WeightTransferEngine):
+    """vLLM's own transfers have one sender and one kind of link for a whole engine, and none for a CPU."""
+
+    init_info_cls, update_info_cls = Opening, Bucket
+
+    def init_transfer_engine(self, init_info: Opening) -> None:
+        weight = next(self.model.parameters())
+        self.device, self.dtype = device_kind(init_info.kind)(weight.device.index or 0), weight.dtype
+        self._inlet = Inlet(self.device, self.dtype, init_info.meetings[self.parallel_config.rank])
+        self.loaded: set[str] = set()
+
+    def receive_weights(self, update_info: Bucket, load_weights: Callable[[Any], Any]) -> None:
+        weights = self._inlet.receive(update_info.manifest, update_info.handles[self.parallel_config.rank])
+        self.loaded |= load_weights([entry for weight in weights for entry in in_hub_layout(*weight)])
+
+    def shutdown(self) -> None:
+        return
+
+    @staticmethod
+    def trainer_send_weights(iterator: Any, trainer_args: Any) -> None:
+        raise NotImplementedError("Publisher sends, so that a trainer need not import vLLM.")
+
+
+WeightTransferEngineFactory.register_engine(TRANSFER, Transfer)
+
+
+class Extension:
+    """Mixed into the worker's class."""
+
+    get_model: Callable[[], torch.nn.Module]
+    weight_transfer_engine: Any
+
+    def note_parameters(self) -> None:
+        self._noted = dict(self.get_model().named_parameters())
+
+    def restore_parameters(self) -> None:
+        """Waking on Ascend swaps two axes of the experts' weights, and an update would then swap them once more."""
+        for name, parameter in self._noted.items():
+            owner, _, key = name.rpartition(".")
+            setattr(self.get_model().get_submodule(owner), key, parameter)
+
+    def release_memory(self) -> None:
+        self.weight_transfer_engine.device.release_memory()
+
+    def checksums(self) -> list[tuple[str, Checksum]]:
+        model, transfer = self.get_model(), self.weight_transfer_engine
+        found = []
+        for name, weight in model.named_parameters():
+            if name in transfer.loaded:  # a platform may add parameters of its own
+                owner = model.get_submodule(name.rpartition(".")[0])
+                # With more workers than key heads, workers differ in their queries and agree in the rest.
+                repeats = getattr(owner, "num_kv_head_replicas", 1) > 1
+                for number, piece in enumerate(weight.split(owner.output_partition_sizes) if repeats else [weight]):
+                    found.append((f"{name}/{number}", checksum(piece.to(transfer.dtype))))
+        return found

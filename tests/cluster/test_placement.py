@@ -1,0 +1,125 @@
+from pathlib import Path
+
+import pytest
+
+from jumar.errors import InputError
+from jumar.jobs import site
+from jumar.launch.launch import _needs_ray
+from jumar.launch.place import find_place
+from jumar.parallel.placement import place_roles
+from jumar.recipe.load import load_recipe, validate
+from jumar.rollout.stations.keeper import Posting, station_environment
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+
+
+def recipe_with(**blocks):
+    return validate({"task": "rlvr", "model": {"path": "any"}, "data": {"train": "any"}} | blocks)
+
+
+def placed(kind="npu", engine="vllm", nodes=2, total=16, **blocks):
+    return place_roles(recipe_with(**blocks), kind, engine, nodes, total)
+
+
+def test_roles_share_every_device_unless_the_sampler_has_its_own():
+    assert placed(rollout={"tensor_parallel": 2}).table() == [
+        "trainer: devices 0-15, 16 rank(s)",
+        "sampler: devices 0-15, 8 vllm engine(s) of 2 device(s), taking turns with the trainer",
+    ]
+    assert placed(placement={"sampler": "6-7,12-15"}).table() == [
+        "trainer: devices 0-5,8-11, 10 rank(s)",
+        "sampler: devices 6-7,12-15, 6 vllm engine(s) of 1 device(s), apart from the trainer",
+    ]
+    assert placed(engine="torch").engines == ()
+
+
+def test_a_device_is_fed_by_its_own_rank_or_by_the_nearest_in_turn():
+    placement = placed(nodes=3, total=12, placement={"trainer": "0-1,4", "sampler": "1-3,5,8-10"})
+    assert [placement.feeder(device) for (device,) in placement.engines] == [1, 0, 1, 2, 2, 0, 1]
+    assert [placement.shares(engine) for engine in range(3)] == [True, False, False]
+
+
+def test_on_a_cpu_a_sampler_that_runs_ahead_gets_a_process_of_its_own():
+    placement = placed("cpu", "torch", 1, 2, parallel={"devices": 2}, rollout={"max_staleness": 1})
+    assert (placement.trainer, placement.engines) == ((0, 1), ((2,),))
+
+
+@pytest.mark.parametrize(
+    ("blocks", "words"),
+    [
+        ({"placement": {"sampler": "12-16"}}, "placement.sampler names device 16"),
+        ({"placement": {"trainer": [0, 1, 1]}}, "placement.trainer names device 1 twice"),
+        ({"placement": {"sampler": "0-15"}}, "placement.sampler takes every device"),
+        ({"placement": {"sampler": "list(range(8))"}}, "placement.sampler.*such as"),
+        ({"placement": {"sampler": "7-0"}}, "placement.sampler.*such as"),
+        ({"placement": {"reference": "0-3"}}, "reference can't be placed"),
+        ({"placement": {"sampler": "7-10"}, "rollout": {"tensor_parallel": 2}}, "rollout.tensor_parallel is 2.*node 0"),
+        ({"rollout": {"tensor_parallel": 2}, "engine": "torch"}, "rollout.tensor_parallel needs"),
+        ({"rollout": {"vllm": {"tensor_parallel_size": 2}}}, "is set by rollout.tensor_parallel"),
+        ({"rollout": {"max_staleness": 1}}, "Give placement.sampler devices of its own"),
+        ({"task": "sft", "placement": {"sampler": 3}}, "samples nothing"),
+    ],
+)
+def test_what_conflicts_or_is_out_of_range_is_refused_by_key(blocks, words):
+    with pytest.raises(InputError, match=words):
+        placed(**blocks)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "engine", "blocks", "needed"),
+    [
+        (1, "vllm", {"placement": {"sampler": "4-7"}}, False),
+        (2, "torch", {}, False),
+        (2, "vllm", {}, True),
+        (2, "torch", {"placement": {"sampler": "8-15"}}, True),
+        (1, "torch", {"launch": {"ray": True}}, True),
+    ],
+)
+def test_ray_is_used_where_roles_span_nodes(monkeypatch, nodes, engine, blocks, needed):
+    monkeypatch.setattr("jumar.launch.launch.find_spec", lambda name: True)
+    recipe = recipe_with(**blocks)
+    place = find_place(recipe.parallel, 8, {"NNODES": str(nodes), "NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"})
+    assert _needs_ray(recipe, place, place_roles(recipe, "npu", engine, nodes, place.size)) == needed
+
+
+@pytest.mark.parametrize(
+    ("kind", "installed", "family", "engine"),
+    [
+        ("npu", ["vllm", "vllm_ascend"], "qwen3", "vllm"),
+        ("npu", ["vllm"], "qwen3", "torch"),
+        ("cuda", ["vllm"], "qwen3", "vllm"),
+        ("cuda", ["vllm"], "qwen3_vl", "torch"),
+        ("cpu", [], "qwen3", "torch"),
+    ],
+)
+def test_auto_takes_vllm_where_it_can_serve_and_asking_for_it_elsewhere_is_refused(
+    monkeypatch, tmp_path, kind, installed, family, engine
+):
+    monkeypatch.setattr(site, "find_spec", lambda name: name in installed)
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
+    model = {"path": str(tmp_path)}
+    assert site.choose_engine(recipe_with(model=model), kind) == engine
+    if engine == "torch":
+        with pytest.raises(InputError, match="(?i)vllm"):
+            site.choose_engine(recipe_with(model=model, rollout={"engine": "vllm"}), kind)
+
+
+def test_an_engine_sees_its_own_devices_and_reports_to_nobody():
+    trainers = {"ASCEND_RT_VISIBLE_DEVICES": "4,5,6,7", "RANK": "0", "VLLM_HOST_IP": "node-3", "DO_NOT_TRACK": "0"}
+    environ = station_environment(Posting(0, "npu", (2, 3), False, Path()), trainers)
+    assert environ["ASCEND_RT_VISIBLE_DEVICES"] == "6,7" and "RANK" not in environ
+    assert (environ["VLLM_ASCEND_ENABLE_NZ"], environ["VLLM_HOST_IP"]) == ("0", "127.0.0.1")
+    assert environ["VLLM_NO_USAGE_STATS"] == environ["DO_NOT_TRACK"] == "1"
+
+
+@pytest.mark.parametrize("nodes", [1, 2], ids=["one A3", "two A2s"])
+@pytest.mark.parametrize("model", ["qwen3_8b", "qwen3_30b_a3b"])
+@pytest.mark.parametrize("layout", ["shared", "split"])
+def test_the_recipes_fit_16_npus(nodes, model, layout):
+    from jumar.parallel.layout import check_layout
+
+    recipe = load_recipe(RECIPES / f"{model}_rlvr_{layout}.yaml", ())
+    placement = place_roles(recipe, "npu", "vllm", nodes, 16)
+    check_layout(recipe.parallel, len(placement.trainer))
+    assert {*placement.trainer, *sum(placement.engines, ())} == set(range(16))
+    assert placement.shares(0) == (layout == "shared")

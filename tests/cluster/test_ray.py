@@ -1,0 +1,80 @@
+"""Real Ray clusters on loopback, started as the product starts them."""
+
+import os
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import pytest
+
+from jumar.launch.ray.node import private_settings, ray_node
+from tests.support.commands import PATIENCE, Command, free_port
+from tests.support.stations import assert_sampled_by_their_versions, lines, stations_under
+
+pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs the extra ray")
+
+GATE = """
+def gated(response, row):
+    import os, time
+    if row["prompt"] == "Question 2?":
+        open("at-gate", "w").close()
+        while not os.path.exists("gate-open"):
+            time.sleep(0.05)
+    return letters(response, row)
+"""
+SPLIT = ["placement={trainer: 0-1, sampler: 2}", "parallel.devices=4", "reward=rewards.py:gated", "grading.timeout=900"]
+
+
+@pytest.fixture
+def gated(rlvr):
+    Path("rewards.py").write_text(Path("rewards.py").read_text() + GATE)
+    return rlvr
+
+
+def kill_the_sampler_at_the_gate(*commands):
+    """Also returns every address that the job and its Ray use at that time."""
+    deadline = time.monotonic() + PATIENCE
+    while not Path("at-gate").exists() and all(command._process.is_alive() for command in commands):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    peers = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            peers |= {link.raddr.ip for link in process.net_connections() if link.raddr}
+            if process.name() in ("raylet", "gcs_server"):
+                peers |= {link.laddr.ip for link in process.net_connections()}
+    for station in stations_under():
+        station.kill()
+    Path("gate-open").touch()
+    return {address.removeprefix("::ffff:") for address in peers}
+
+
+def test_two_nodes_form_a_private_cluster_and_survive_a_killed_sampler(gated):
+    """They count themselves as ROLL's nodes do."""
+    meeting = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    nodes = [Command("train", "job.yaml", *SPLIT, environment=meeting | {"RANK": node}) for node in range(2)]
+    addresses = kill_the_sampler_at_the_gate(*nodes)
+    first, _ = (node.succeeds() for node in nodes)
+    assert addresses == {"127.0.0.1"}
+    assert "On Ray, with 2 node(s)" in first.err and first.err.count("Engine 0 failed") == 1
+    assert "2 x cpu" in first.err and "step 4/4" in first.out
+    assert assert_sampled_by_their_versions(gated.model, "run", 4) == {0}
+
+
+def test_a_running_cluster_trains_asynchronously_and_then_a_supervised_task(gated):
+    settings = private_settings(loopback=True) | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
+    with ray_node("127.0.0.1", None, {}, settings) as address, ray_node("127.0.0.1", address, {}, settings):
+        joining = settings | {"RAY_ADDRESS": address}
+        command = Command("train", "job.yaml", *SPLIT, "rollout.max_staleness=1", environment=joining)
+        kill_the_sampler_at_the_gate(command)
+        assert "On Ray, with 2 node(s)" in command.succeeds().err and command.err.count("Engine 0 failed") == 1
+
+        gated.rows([{"prompt": f"Count {n}", "completion": "123456"[:n]} for n in range(1, 7)], "chats.jsonl")
+        sft = ["task=sft", "data.train=chats.jsonl", "train.steps=2"]
+        Command("train", "job.yaml", *sft, "output=sft", "parallel.devices=1", environment=joining).succeeds()
+    assert not stations_under()
+    assert assert_sampled_by_their_versions(gated.model, "run", 4) == {0, 1}
+    gated.train(*sft, "output=alone")
+    assert [line["loss"] for line in lines("sft/metrics.jsonl")] == [line["loss"] for line in gated.lines(run="alone")]

@@ -1,0 +1,76 @@
+"""The real vLLM, on the platform in vllm_on_cpu/: its sleep scrambles the weights, and its waking turns the experts."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from jumar.errors import JumarError
+from jumar.rollout.stations.keeper import PRIVATE
+from jumar.rollout.stations.pool import Pool
+from tests.support import oracle
+from tests.support.stations import assert_sampled_by_their_versions, disable_sync, kill_engine_at
+
+pytestmark = pytest.mark.skipif(not find_spec("vllm_on_cpu"), reason="`make test-stack` installs vLLM")
+
+VLLM = "rollout.engine=vllm"
+
+
+def test_a_shared_device_follows_large_updates_and_a_disabled_sync_stops_the_run(rlvr, tiny, monkeypatch):
+    """The model is tied, and every step has the same prompts, which a cache that outlived an update would serve."""
+    rlvr.rows([{"prompt": "Say something long enough to fill a block or two."}] * 2)
+    disable_sync(monkeypatch, after=4)
+    model = tiny("llama")
+    said = rlvr.train(
+        VLLM, f"model.path={model}", "rollout.temperature=0.7", "train.steps=6", "rollout.stop=[a]", status=1
+    )
+    assert "1 vllm engine(s) of 1 device(s), taking turns with the trainer" in said
+    assert "Engine 0 does not hold the weights of step 4" in said and "Step 4 is saved" in said
+    assert assert_sampled_by_their_versions(model, "run", 4, 0.7) == {0}
+    assert max(line["logprob_gap"] for line in rlvr.lines()) < 1e-4
+    replies = [line["messages"][-1]["content"] for n in range(1, 5) for line in rlvr.lines(f"rollouts/step-{n}.jsonl")]
+    assert any("a" in reply for reply in replies) and not any("a" in reply[:-1] for reply in replies)
+
+
+def test_square_experts_sleep_and_wake_through_an_agentic_run_that_loses_its_engine(rlvr, tiny, monkeypatch):
+    """Square, a wrong transposition raises no error."""
+    kill_engine_at(monkeypatch, Pool, "_forward", 2)
+    model = tiny("qwen3_moe", moe_intermediate_size=32)
+    game = ["task=agentic", "data.train=[]", "env={name: 'rewards.py:Count', max_turns: 2}", "rollout.eval.levels=1"]
+    said = rlvr.train(VLLM, f"model.path={model}", "rollout.top_k=20", *game)
+    assert said.count("Engine 0 failed") == 1
+    assert assert_sampled_by_their_versions(model, "run", 4) == {0}
+    assert [line["turns"] for line in rlvr.lines()] == [2] * 4
+
+
+def test_adapters_and_experts_reach_a_tensor_parallel_engine_that_runs_ahead(rlvr, tiny):
+    """With one key head, the two workers hold it alike."""
+    model = tiny("qwen3_moe", num_key_value_heads=1)
+    rlvr.train(
+        VLLM, f"model.path={model}", "model.lora={rank: 4}", "rollout.tensor_parallel=2", "rollout.max_staleness=1"
+    )
+    assert assert_sampled_by_their_versions(model, "run", 4) <= {0, 1}
+
+
+def test_rollout_samples_through_vllm(rlvr):
+    rlvr.rollout(VLLM, "train.steps=2", "rollout.vllm={max_num_seqs: 3}")
+    model = oracle.stock_model(rlvr.model)
+    for line in rlvr.lines("rollouts/step-2.jsonl"):
+        expected = oracle.logprobs(model, line["tokens"], line["sampled"]).tolist()
+        assert np.compress(line["sampled"], line["logprobs"]) == pytest.approx(expected, abs=1e-4)
+    assert "'max_num_seqs': 3" in Path("run/engines/engine-0.log").read_text()
+
+
+def test_a_wrong_option_and_a_refused_cache_reset_are_named(monkeypatch):
+    for name, value in PRIVATE.items():
+        monkeypatch.setenv(name, value)
+    from jumar.rollout.stations import vllm_engine
+
+    with pytest.raises(JumarError, match="Did you mean 'max_num_seqs'"):
+        vllm_engine.Vllm({"max_num_seq": 3}, "cpu", str)
+    refusing = SimpleNamespace(llm_engine=SimpleNamespace(abort_request=list), reset_prefix_cache=lambda: False)
+    monkeypatch.setattr(vllm_engine, "LLM", lambda **_: refusing)
+    with pytest.raises(JumarError, match="refused to reset its prefix cache"):
+        vllm_engine.Vllm({}, "cpu", str).forget()

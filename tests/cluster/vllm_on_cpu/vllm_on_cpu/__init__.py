@@ -1,0 +1,8 @@
+"""vLLM's wheel has CUDA kernels only. This supplies, in plain PyTorch, the few that its CPU platform needs."""
+
+import os
+
+
+def register():
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    return "vllm_on_cpu.platform.Platform"

@@ -1,0 +1,51 @@
+"""Paged attention and experts. The experts' weights lie transposed, as they do on Ascend."""
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention, silu
+from vllm import _custom_ops as ops
+from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+
+def fill_slots(starts, positions, block_table, slots, block_size):
+    rows = torch.repeat_interleave(starts.diff().long())
+    own = positions[: len(rows)]
+    slots[: len(rows)] = block_table[rows, own // block_size] * block_size + own % block_size
+
+
+def store(key, value, key_cache, value_cache, slots, isa, **_):
+    blocks, offsets = slots // key_cache.shape[2], slots % key_cache.shape[2]
+    key_cache[blocks, :, offsets], value_cache[blocks, :, offsets] = key[: len(slots)], value[: len(slots)]
+
+
+def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_):
+    starts = query_start_loc.tolist()
+    for row, length in enumerate(seq_lens.tolist()):
+        span, blocks = slice(starts[row], starts[row + 1]), block_table[row, : -(-length // key_cache.shape[2])]
+        keys, values = (
+            cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length] for cache in (key_cache, value_cache)
+        )
+        queries = query[span].transpose(0, 1)[None]
+        seen = torch.ones(queries.shape[2], length, dtype=torch.bool).tril(length - queries.shape[2])
+        mixed = scaled_dot_product_attention(queries, keys, values, seen, scale=scale, enable_gqa=True)
+        output[span] = mixed[0].transpose(0, 1)
+
+
+def lay_out_experts(self, layer):
+    for name in ("w13_weight", "w2_weight"):
+        swapped = getattr(layer, name).data.transpose(1, 2).contiguous()
+        setattr(layer, name, torch.nn.Parameter(swapped, requires_grad=False))
+
+
+def run_experts(self, layer, x, weights, chosen, *_):
+    gate, up = torch.einsum("th,tkhi->tki", x, layer.w13_weight[chosen]).chunk(2, -1)
+    return torch.einsum("tki,tkih,tk->th", silu(gate) * up, layer.w2_weight[chosen], weights.to(x.dtype))
+
+
+def install():
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.compute_slot_mapping_kernel_impl = fill_slots
+    ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = store, attend
+    CPUFusedMOE.init_moe_torch, CPUFusedMOE.forward_torch = lay_out_experts, run_experts
+    CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda cls: [])  # any

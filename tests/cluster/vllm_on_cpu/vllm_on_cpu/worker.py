@@ -1,0 +1,28 @@
+"""vLLM's CPU worker, with a sleep that does to the weights what vllm-ascend 0.23.0's does."""
+
+import torch
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from vllm_on_cpu import kernels
+
+kernels.install()
+
+
+class Worker(CPUWorker):
+    def determine_available_memory(self):
+        return self.cache_config.kv_cache_memory_bytes  # with no trial pass, which takes long
+
+    def _maybe_get_memory_pool_context(self, tag):
+        return torch.device("cpu")
+
+    def sleep(self, level=1):
+        for tensor in (*self.get_model().parameters(), *self.model_runner.kv_caches):
+            tensor.data.view(-1)[: 1 << 20].normal_()
+
+    def wake_up(self, tags=None):
+        if tags is None or "weights" in tags:
+            for name, weight in list(self.get_model().named_parameters()):
+                owner, _, key = name.rpartition(".")
+                if key in ("w13_weight", "w2_weight"):
+                    swapped = torch.nn.Parameter(weight.transpose(1, 2), requires_grad=False)
+                    setattr(self.get_model().get_submodule(owner), key, swapped)
