@@ -1,16 +1,13 @@
 """The commands. Nothing here imports torch before a command needs it."""
 
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 
 import typer
 
 from jumar.cli.docker import docker
-from jumar.cli.doctor import doctor
-from jumar.cli.export import export
 from jumar.cli.failures import report
-from jumar.cli.rollout import rollout
-from jumar.cli.score import score
-from jumar.cli.train import train
 from jumar.runs.log import show_log
 
 app = typer.Typer(
@@ -19,11 +16,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(train)
-app.command()(rollout)
-app.command()(score)
-app.command()(export)
-app.command()(doctor)
+for name in "init train rollout score plan verify compare report export convert doctor".split():  # noqa: SIM905
+    if find_spec(f"jumar.cli.{name}"):
+        module = import_module(f"jumar.cli.{name}")
+        app.command(context_settings=getattr(module, "CONTEXT", None))(getattr(module, name))
 app.add_typer(docker, name="docker")
 
 

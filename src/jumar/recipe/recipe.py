@@ -13,10 +13,11 @@ from jumar.recipe.launch import LaunchOptions
 from jumar.recipe.model import ModelOptions
 from jumar.recipe.parallel import ParallelOptions
 from jumar.recipe.placement import PlacementOptions
+from jumar.recipe.profile import ProfileOptions
 from jumar.recipe.reward import GradingOptions, RewardOptions
 from jumar.recipe.rollout import RolloutOptions
 from jumar.recipe.section import Section
-from jumar.recipe.tracking import ProfileOptions, TrackingOptions
+from jumar.recipe.tracking import TrackingOptions
 from jumar.recipe.train import DpoOptions, OptimizerOptions, TrainOptions
 
 

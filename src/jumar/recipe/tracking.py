@@ -1,6 +1,6 @@
 from typing import Literal
 
-from jumar.recipe.section import Count, Section
+from jumar.recipe.section import Section
 
 
 class TrackingOptions(Section):
@@ -9,8 +9,3 @@ class TrackingOptions(Section):
     project: str = "jumar"
     name: str | None = None
     """Unset, the name of the run folder."""
-
-
-class ProfileOptions(Section):
-    steps: list[Count] = []
-    """Steps to record as Chrome traces in the run's `profile/` folder."""
