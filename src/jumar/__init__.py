@@ -1,1 +1,18 @@
-"""Training and post-training of language models on Ascend NPUs, CUDA and CPU."""
+"""Training and post-training of language, vision-language and video models on Ascend NPUs, CUDA and CPU."""
+
+from typing import TYPE_CHECKING, Any
+
+from jumar.errors import InputError, JumarError
+
+if TYPE_CHECKING:
+    from jumar.api import train
+
+__all__ = ["InputError", "JumarError", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "train":
+        raise AttributeError(f"module 'jumar' has no attribute '{name}'")
+    from jumar.api import train  # late, since every worker process and `jumar --help` import this file
+
+    return train

@@ -1,9 +1,15 @@
 from jumar.objectives.objective import Model, Objective, Term
+from jumar.objectives.own_loss import OwnLoss
 from jumar.packing.microbatch import MicroBatch
 
 
 class CrossEntropy(Objective):
     """Pretraining and SFT, which differ only in the tokens that are trained."""
 
+    def __init__(self, own: str | None = None) -> None:
+        self._own = OwnLoss(own, ["logprobs"]) if own else None
+
     def terms(self, model: Model, micro: MicroBatch) -> dict[str, Term]:
-        return {"loss": Term(-model(micro).values.sum(), "token", 1.0)}
+        logprobs = model(micro).values
+        loss = self._own(micro.target_counts, logprobs=logprobs) if self._own else -logprobs
+        return {"loss": Term(loss.sum(), "token", 1.0)}

@@ -7,6 +7,7 @@ import numpy as np
 from torch.nn.functional import logsigmoid
 
 from jumar.objectives.objective import Model, Objective, Scorer, Term
+from jumar.objectives.own_loss import OwnLoss
 from jumar.packing.microbatch import MicroBatch
 from jumar.recipe.train import DpoOptions
 from jumar.types import Batch, Sample, Unit
@@ -15,8 +16,9 @@ _TIE = 1e-3  # a smaller gap is rounding, as before the first update
 
 
 class Dpo(Objective):
-    def __init__(self, options: DpoOptions) -> None:
+    def __init__(self, options: DpoOptions, own: str | None = None) -> None:
         self.options = options
+        self._own = OwnLoss(own, ["chosen", "rejected"]) if own else None
         self.cache: dict[str, float] = {}  # the reference's summed log-probabilities, by sample
         if options.reference == "live":
             self.roles = frozenset({"policy", "reference"})
@@ -40,7 +42,9 @@ class Dpo(Objective):
         beta, smoothing = self.options.beta, self.options.label_smoothing
         chosen, rejected = micro.sum_by_sample(model(micro).values - micro.column("reference_mean")).view(-1, 2).T
         gap = chosen - rejected
-        if self.options.loss == "ipo":
+        if self._own:
+            loss = self._own([1] * len(gap), chosen=chosen, rejected=rejected)
+        elif self.options.loss == "ipo":
             loss = (gap - 1 / (2 * beta)).square()
         else:
             loss = -(1 - smoothing) * logsigmoid(beta * gap) - smoothing * logsigmoid(-beta * gap)

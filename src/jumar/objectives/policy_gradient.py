@@ -11,6 +11,7 @@ from torch import Tensor
 
 from jumar.models.plan import Role
 from jumar.objectives.objective import Model, Objective, Scorer, Term
+from jumar.objectives.own_loss import OwnLoss
 from jumar.objectives.policy_losses import POLICY_LOSSES, Tokens, correction_weights, kl_estimate
 from jumar.objectives.returns import Series, discounted_sums, generalised_advantages, whitened
 from jumar.objectives.value import ValueRegression
@@ -20,7 +21,10 @@ from jumar.types import Batch, Sample, Unit
 
 
 class PolicyGradient(Objective):
-    def __init__(self, options: AlgorithmOptions, temperature: float = 1.0, max_new_tokens: int = 1) -> None:
+    def __init__(
+        self, options: AlgorithmOptions, temperature: float = 1.0, max_new_tokens: int = 1, own: str | None = None
+    ) -> None:
+        self._own = OwnLoss(own, ["logprobs", "old_logprobs", "advantages"]) if own else None
         self.options, self.temperature, self.max_new_tokens = options, temperature, max_new_tokens
         kl = options.kl
         self.kl_into = kl.into if kl else None
@@ -68,7 +72,7 @@ class PolicyGradient(Objective):
         return updates
 
     def is_idle(self, unit: Unit) -> bool:
-        if self.kl_into == "loss" or self.options.entropy or self.options.loss == "kimi":
+        if self.kl_into == "loss" or self.options.entropy or self.options.loss == "kimi" or self._own:
             return False
         return not any(sample.columns["advantage"][sample.trained].any() for sample in unit)
 
@@ -81,7 +85,10 @@ class PolicyGradient(Objective):
         if options.ratio == "sequence":
             log_ratio = micro.mean_by_sample(log_ratio)[micro.target_sample]
         tokens = Tokens(logprob, log_ratio, micro.column("advantage"), micro.column("rewarded"))
-        loss = POLICY_LOSSES[options.loss](tokens, options)
+        if self._own:
+            loss = self._own(micro.target_counts, logprobs=logprob, old_logprobs=old, advantages=tokens.advantage)
+        else:
+            loss = POLICY_LOSSES[options.loss](tokens, options)
 
         sampler_gap = old - micro.column("sampler_logprob")
         terms = {"logprob_gap": Term(sampler_gap.abs().sum(), "token")}
