@@ -1,0 +1,57 @@
+"""One trainer on one workload, in a process of its own. The result goes to `result.json` in the scratch folder."""
+
+import json
+import resource
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from time import perf_counter
+
+import psutil
+import torch
+from workloads import WORKLOADS, Workload
+
+from jumar.devices.device import Device
+from jumar.devices.pick import pick_device
+
+
+@dataclass
+class Job:
+    workload: Workload
+    settings: dict
+    model: str
+    data: Path
+    scratch: Path
+    steps: int
+    device: Device
+
+    def rows(self):
+        return [json.loads(line) for line in (self.data / self.workload.rows).read_text().splitlines()]
+
+
+def peak_bytes(device):
+    if device.kind != "cpu":
+        return torch.get_device_module(device.kind).max_memory_allocated()
+    unit = 1 if psutil.MACOS else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def matmul_rate(device):
+    """FLOP/s of a large product, at best."""
+    size = 2048 if device.kind == "cpu" else 8192
+    matrix, times = torch.randn(size, size, device=device.torch, dtype=device.default_dtype), []
+    for _ in range(8):
+        began = perf_counter()
+        matrix @ matrix
+        device.synchronize()
+        times.append(perf_counter() - began)
+    return 2 * size**3 / min(times)
+
+
+if __name__ == "__main__":
+    asked = json.loads(sys.argv[1])
+    device, paths = pick_device(asked["device"]), (Path(asked["data"]), Path(asked["scratch"]))
+    job = Job(WORKLOADS[asked["workload"]], asked["settings"], asked["model"], *paths, asked["steps"], device)
+    result = import_module(f"with_{asked['trainer']}").run(job) | {"peak": peak_bytes(device)}
+    (job.scratch / "result.json").write_text(json.dumps(result | {"rate": matmul_rate(device)}))

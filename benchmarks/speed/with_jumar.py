@@ -1,0 +1,73 @@
+"""A workload under Jumar, with default settings, and the least work that it could have been done with."""
+
+from contextlib import suppress
+from pathlib import Path
+from time import perf_counter
+from unittest.mock import patch
+
+from workloads import GROUP, LR, TURNS
+
+import jumar
+from jumar import loop
+from jumar.packing.tree import build_tree
+
+WORKLOADS = Path(__file__).with_name("workloads.py")
+
+
+class Done(Exception):
+    """Ends the run before its checkpoint and export, which the peers don't write either."""
+
+
+def run(job):
+    work, seconds, flops = job.workload, [], []
+    recipe = {
+        "task": work.task,
+        "output": str(job.scratch / "run"),
+        "device": job.device.kind,
+        "model": {"path": job.model},
+        "data": {"train": str(job.data / work.rows), "shuffle": False} if work.rows else {},
+        "train": {"batch_size": work.batch, "steps": job.steps + 1, "share_prefixes": job.settings.get("share", True)},
+        "optimizer": {"lr": LR},
+        "parallel": {"devices": 1},
+    }
+    if work.new_tokens:
+        sampling = {"group_size": GROUP, "max_new_tokens": work.new_tokens, "engine": "torch", "eval": {"levels": 0}}
+        recipe |= {"rollout": sampling, "reward": f"{WORKLOADS}:digit_share"}
+    if work.task == "agentic":
+        recipe["env"] = {"name": f"{WORKLOADS}:Quiz", "max_turns": TURNS, "isolate": False}
+
+    def clocked(source, learner, objective, hooks, *more):
+        """The real loop, timed from one step's end to the next, so that logging counts too."""
+        last, take = perf_counter(), source.batch
+
+        def batch(step):
+            batches.append(take(step))
+            return batches[-1]
+
+        def clock(step):
+            nonlocal last
+            seconds.append(perf_counter() - last)
+            flops.append(matmul_flops(learner.trainees["policy"].backend.model, batches.pop(), work.task))
+            last = perf_counter()
+            if step.number == job.steps:
+                raise Done
+
+        with patch.object(source, "batch", batch):
+            real_loop(source, learner, objective, [*hooks, clock], *more)
+
+    real_loop, batches = loop.run, []
+    with patch.object(loop, "run", clocked), suppress(Done):
+        jumar.train(recipe)
+    return {"seconds": seconds, "flops": flops}
+
+
+def matmul_flops(model, batch, task):
+    """Of the weights' products: each distinct token through the layers, and each trained one through the head."""
+    config, layers = model.config, 0
+    for name, weight in model.stock.model.layers.named_parameters():
+        used = config.num_experts_per_tok / len(weight) if ".experts." in name else weight.dim() > 1
+        layers += used * weight.numel()
+    distinct = len(build_tree([sample.tokens for sample in batch.samples]))
+    trained = sum(int(sample.trained.sum()) for sample in batch.samples)
+    passes = 3 if task == "sft" else 4  # backward is two; sampling or the reference is one more
+    return 2 * passes * (distinct * layers + trained * config.hidden_size * config.vocab_size)

@@ -1,0 +1,97 @@
+"""The workloads, and rows for them where no data folder is given."""
+
+import json
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LR, GROUP, TURNS = 1e-6, 8, 6
+
+
+@dataclass(frozen=True)
+class Workload:
+    task: str
+    rows: str | None  # the file's name
+    batch: int
+    new_tokens: int = 0
+    peer: str = "trl"
+    settings: list[dict] = field(default_factory=list)  # the peer's candidates; the best on two CPU cores is first
+    moe: bool = False
+
+
+def micro(*sizes, **more):
+    return [{"micro": size, **more} for size in sizes]
+
+
+PAGED, PACKED = {"continuous_batching": True}, {"packed": True}
+WORKLOADS = {
+    "rlvr-fewshot": Workload("rlvr", "rlvr-fewshot.jsonl", 2, 48, settings=micro(4, 2, 16) + micro(4, **PAGED)),
+    "rlvr-long": Workload("rlvr", "rlvr-long.jsonl", 2, 128, settings=micro(4, 2, 8, 16) + micro(4, **PAGED)),
+    "dpo": Workload("dpo", "dpo.jsonl", 4, settings=micro(2, 1, 4)),
+    "sft": Workload("sft", "sft.jsonl", 16, settings=micro(4, 2, 16, **PACKED) + micro(1, 2, 4, 16)),
+    "multi-turn": Workload("agentic", None, 2, 12, peer="stock", settings=micro(2, 1, 4, 16)),
+    "moe": Workload("sft", "sft.jsonl", 16, peer="stock", settings=micro(4, 1, 8, 16), moe=True),
+}
+
+
+def digit_share(response, row=None):
+    """A reward that differs within nearly every group, so that no sample's backward pass can be skipped."""
+    return sum(map(str.isdigit, response)) / max(len(response), 1)
+
+
+class Quiz:
+    """Asks one sum after another, whatever the replies."""
+
+    def reset(self, seed):
+        self.random, self.turn = random.Random(seed), 0
+        return "Answer each question with a number. " + problem(self.random, 3)[0]
+
+    def step(self, reply):
+        self.turn += 1
+        return problem(self.random, 1)[0], digit_share(reply) + len(reply) / 1000, self.turn == TURNS
+
+
+def problem(draw, steps):
+    """A word problem and its worked answer."""
+    things = draw.choice(["apples", "bricks", "stamps", "tickets", "marbles", "crates"])
+    total = draw.randint(20, 90)
+    question, answer = f"A shop starts the week with {total} {things}.", ""
+    for day in draw.sample(["Monday", "Tuesday", "Wednesday", "Thursday", "Friday"], steps):
+        more = draw.randint(2, 60)
+        question += f" On {day} it gets {more} more."
+        answer += f"After {day}'s delivery it has {total} + {more} = {total + more} {things}.\n"
+        total += more
+    return f"{question} How many {things} does it have then?", f"{answer}The answer is {total}."
+
+
+def write_rows(folder: Path, count: int = 512) -> None:
+    draw = random.Random(0)
+
+    def chat():
+        question, answer = problem(draw, draw.randint(2, 5))
+        return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+    shots = chat() + chat() + chat()
+    makers = {
+        "sft.jsonl": lambda: {"messages": chat()},
+        "dpo.jsonl": lambda: {"prompt": (right := chat())[:1], "chosen": right[1:], "rejected": chat()[1:]},
+        "rlvr-long.jsonl": lambda: {"messages": chat()[:1], "ground_truth": "0"},
+        "rlvr-fewshot.jsonl": lambda: {"messages": shots + chat()[:1], "ground_truth": "0"},
+    }
+    for name, make in makers.items():
+        (folder / name).write_text("".join(json.dumps(make()) + "\n" for _ in range(count)))
+
+
+def write_moe(folder: Path) -> None:
+    """A random Qwen3-MoE of about SmolLM2's size, with its tokenizer."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    shape = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 2}
+    experts = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+    config = AutoConfig.for_model("qwen3_moe", vocab_size=len(tokenizer), tie_word_embeddings=True, **shape, **experts)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)

@@ -1,0 +1,16 @@
+# RL with a reward of your own: see reward.py.
+task: rlvr
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: $here/train.jsonl
+  eval: $here/eval.jsonl
+reward: $here/reward.py:reward
+rollout:
+  group_size: 8
+  max_new_tokens: 16
+train:
+  steps: 8
+  batch_size: 4
+optimizer:
+  lr: 2.0e-5

@@ -1,0 +1,12 @@
+# Teaches a small model to answer in JSON. Put your own chats in train.jsonl.
+task: sft
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: $here/train.jsonl
+  eval: $here/eval.jsonl
+train:
+  epochs: 2
+  batch_size: 4
+optimizer:
+  lr: 1.0e-4
