@@ -25,13 +25,16 @@ def run(
     hooks: Sequence[Callable[[Step], None]],
     done: int = 0,
     observe: Callable[[int], AbstractContextManager[Any]] = lambda step: nullcontext(),
+    source_phase: str = "data",
 ) -> int:
     """Takes the steps after `done`, and returns the number of the last."""
     while done != learner.steps and not source.finished:
         done += 1
         with observe(done):
             began = time.perf_counter()
-            batch = source.batch(done)
+            learner.meter.reset()
+            with learner.meter.phase(source_phase):
+                batch = source.batch(done)
             metrics = learner.step(batch, objective, done)
             metrics = {"step": done, **metrics, **batch.metrics, "seconds": time.perf_counter() - began}
         step = Step(done, metrics, last=done == learner.steps or source.finished)

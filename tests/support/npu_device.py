@@ -143,6 +143,7 @@ def _install():
         get_device_name=lambda device=None: "Ascend910B1",
         get_device_properties=lambda device=None: SimpleNamespace(total_memory=64 << 30),
         max_memory_allocated=lambda device=None: 0,
+        reset_peak_memory_stats=lambda device=None: None,
         config=SimpleNamespace(allow_internal_format=True),
     )
     _setup_privateuseone_for_python_backend("npu", npu)

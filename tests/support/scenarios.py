@@ -8,6 +8,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from jumar.runs.folder import repeatable
 from tests.support.commands import Command, lines
 
 # Where a fault can strike.
@@ -42,10 +43,7 @@ class Scenario:
         return Command("train", self.recipe, f"output={self.folder / output}", *overrides, **keywords)
 
     def metrics(self, output):
-        return [
-            {name: value for name, value in line.items() if name != "seconds"}
-            for line in lines(self.folder / output / "metrics.jsonl")
-        ]
+        return [repeatable(line) for line in lines(self.folder / output / "metrics.jsonl")]
 
     def weights(self, output):
         return load_file(self.folder / output / "model/model.safetensors")

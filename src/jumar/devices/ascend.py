@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from jumar.devices.device import Device
+from jumar.devices.device import Device, recorded_details
+from jumar.recipe.profile import ProfileOptions
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +34,18 @@ class Ascend(Device):
         torch.get_device_module("npu").config.allow_internal_format = False
 
     @contextmanager
-    def profiler(self, trace: Path) -> Iterator[None]:
+    def profiler(self, trace: Path, options: ProfileOptions) -> Iterator[None]:
         """Also leaves a folder beside the trace, with the tables that MindStudio Insight and msprof-analyze read."""
         profiler, folder = importlib.import_module("torch_npu").profiler, trace.with_suffix("")
-        detail = profiler._ExperimentalConfig(profiler_level=profiler.ProfilerLevel.Level1)  # adds the collectives
-        with profiler.profile(
-            on_trace_ready=profiler.tensorboard_trace_handler(str(folder)), experimental_config=detail
-        ):
+        shutil.rmtree(folder, ignore_errors=True)  # of a step that is being done again
+        detail = profiler._ExperimentalConfig(
+            profiler_level=getattr(profiler.ProfilerLevel, f"Level{options.level}"),
+            aic_metrics=getattr(profiler.AiCMetrics, options.aic_metrics if options.level else "AiCoreNone"),
+        )
+        handler = profiler.tensorboard_trace_handler(str(folder))
+        with profiler.profile(on_trace_ready=handler, experimental_config=detail, **recorded_details(options)):
             yield
         if written := list(folder.glob("*/ASCEND_PROFILER_OUTPUT/trace_view.json")):
-            shutil.copyfile(max(written, key=lambda path: path.stat().st_mtime), trace)
+            shutil.copyfile(written[0], trace)
         else:  # It prints its errors, and raises none.
             log.warning("torch_npu's profiler wrote no trace in %s. Its own messages are above.", folder)

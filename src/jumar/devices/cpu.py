@@ -1,4 +1,7 @@
 import os
+import platform
+import resource
+import sys
 from pathlib import Path
 
 import psutil
@@ -22,6 +25,13 @@ class Cpu(Device):
     @classmethod
     def count(cls) -> int:
         return 1
+
+    def name(self) -> str:
+        return f"{platform.machine()} CPU"
+
+    def take_peak(self) -> int:
+        """The process's resident memory, at its highest since the start."""
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def memory(self) -> int:
         texts = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
+from jumar.devices.peak import known_tflops, measured_tflops
+from jumar.recipe.profile import ProfileOptions
+
 
 class Device(ABC):
     kind: str
@@ -27,6 +30,22 @@ class Device(ABC):
     @abstractmethod
     def memory(self) -> int:
         """Bytes that this rank may plan with. The same on every start, so that automatic sizes repeat."""
+
+    def name(self) -> str:
+        return torch.get_device_module(self.kind).get_device_name(self.torch)
+
+    def peak_tflops(self, dtype: torch.dtype) -> tuple[float, str]:
+        """And where the figure comes from."""
+        if dtype == torch.bfloat16 and (known := known_tflops(self.name())):
+            return known, "the device's name"
+        return measured_tflops(self.torch, dtype), "a measured matrix product"
+
+    def take_peak(self) -> int:
+        """The most bytes that tensors have held since the last call. It doesn't wait for the device."""
+        module = torch.get_device_module(self.kind)
+        peak = module.max_memory_allocated(self.torch)
+        module.reset_peak_memory_stats(self.torch)
+        return peak
 
     def activate(self) -> None:
         """Makes this the calling thread's device."""
@@ -60,6 +79,13 @@ class Device(ABC):
     def dtype(self, name: str) -> torch.dtype:
         return self.default_dtype if name == "auto" else getattr(torch, name)
 
-    def profiler(self, trace: Path) -> AbstractContextManager[Any]:
+    def profiler(self, trace: Path, options: ProfileOptions) -> AbstractContextManager[Any]:
         """Records what runs inside it, and writes a Chrome trace."""
-        return torch.profiler.profile(on_trace_ready=lambda profile: profile.export_chrome_trace(str(trace)))
+        return torch.profiler.profile(
+            on_trace_ready=lambda profile: profile.export_chrome_trace(str(trace)), **recorded_details(options)
+        )
+
+
+def recorded_details(options: ProfileOptions) -> dict[str, Any]:
+    """torch's profiler and torch_npu's name these alike."""
+    return {"profile_memory": options.memory, "record_shapes": options.shapes, "with_stack": options.stacks}

@@ -1,29 +1,22 @@
 """One rank's part in `jumar train`."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from jumar import loop
-from jumar.data.chat import ChatFormat
 from jumar.errors import Interrupted, SaveAndStop
 from jumar.jobs.export import export
-from jumar.jobs.learners import build_learner, plan_models
-from jumar.jobs.reinforcement import Reinforcement
+from jumar.jobs.gauges import Gauges
+from jumar.jobs.learners import build_learner
+from jumar.jobs.parts import Parts, build_parts
 from jumar.jobs.reporter import Reporter
 from jumar.jobs.saver import Saver
 from jumar.jobs.site import Site
-from jumar.jobs.supervised import Supervised
-from jumar.jobs.task import Context, RunContext, Task
+from jumar.jobs.task import RunContext
 from jumar.learner.checkpoint import Checkpoint
-from jumar.models.assets import Assets
-from jumar.models.export import Saved
-from jumar.models.fused import choose_kernels
-from jumar.models.hub import locate
-from jumar.models.plan import Plan, Role
 from jumar.parallel.mesh import Mesh
 from jumar.recipe.recipe import Recipe
 from jumar.runs.folder import RunFolder
@@ -47,46 +40,21 @@ def train(
         folder = RunFolder(Path(recipe.output).expanduser())
         mesh.peers.from_first(lambda: cleanup.enter_context(folder.claimed("train")))
         context = RunContext(recipe, mesh, folder, pulse, cleanup, site=site or Site())
-        parts = _video_parts(context) if recipe.task == "diffusion" else _language_parts(context)
+        parts = build_parts(context)
         job = _Job(context, parts, shared_log)
         if job.reporter:
             versions = {name: version(name) for name in ("jumar", "torch", "transformers")}
             machine = {"device": mesh.device.kind, "ranks": mesh.peers.size, "environment": environment or {}}
+            machine |= {"device_name": mesh.device.name(), "peak_tflops": job.gauges.peak_tflops}
+            machine["peak_source"] = job.gauges.peak_source
             folder.describe("train", {"versions": versions, **machine, "kernels": parts.kernels})
         # Until now a signal has cost no work. From here it waits, also while the job is closed.
         signals.enter_context(pulse.stop)
         job.run()
 
 
-class _Parts(NamedTuple):
-    task: Task
-    plans: Mapping[Role, Plan[Any]]
-    assets: Saved
-    kernels: dict[str, str]
-
-
-def _language_parts(run: RunContext) -> _Parts:
-    recipe, mesh = run.recipe, run.mesh
-    assets = Assets.load(locate(recipe.model), recipe.model)
-    chat = ChatFormat.of(assets, recipe.data)
-    assets.stop_also_at(chat.stop_tokens)
-    kernels = choose_kernels(assets.config, mesh.device, mesh.device.dtype(recipe.model.dtype), recipe.kernels)
-    context = Context(**vars(run), assets=assets, chat=chat)
-    task = Reinforcement(context) if recipe.is_rl else Supervised(context)
-    return _Parts(task, plan_models(context, task.objective.roles), assets, kernels)
-
-
-def _video_parts(run: RunContext) -> _Parts:
-    from jumar.jobs.diffusion import Diffusion, plan_wan  # other tasks need not wait for diffusers
-    from jumar.models.wan import config, transformer
-
-    plan, device = plan_wan(run), run.mesh.device
-    kernels = transformer.choose_kernels(plan.config, device, device.dtype(run.recipe.model.dtype), run.recipe.kernels)
-    return _Parts(Diffusion(run, plan.config), {"policy": plan}, config.WanAssets(plan.config), kernels)
-
-
 class _Job:
-    def __init__(self, context: RunContext, parts: _Parts, shared_log: SharedLog) -> None:
+    def __init__(self, context: RunContext, parts: Parts, shared_log: SharedLog) -> None:
         self.context, self.shared_log, recipe = context, shared_log, context.recipe
         self.task, plans = parts.task, parts.plans
         self.saver = Saver(context, self.task, plans["policy"], parts.assets)
@@ -97,6 +65,7 @@ class _Job:
             self.learner.restore(checkpoint.fill)
         for trainee in self.learner.trainees.values():
             trainee.backend.model.register_forward_hook(context.pulse.count_pass)
+        self.gauges = Gauges(context, self.learner.meter)
         self.reporter = None
         if context.is_first:
             self.reporter = Reporter(recipe, context.folder, self.saver.step, self.task.steps, context.cleanup)
@@ -110,7 +79,8 @@ class _Job:
             self._meet()
             with pulse.watched():
                 self._evaluate(saver.step, saver.step == self.task.steps or task.source.finished)
-                loop.run(task.source, self.learner, task.objective, [self._after], saver.step, self._profiled)
+                phase = "sample" if self.context.recipe.is_rl else "data"
+                loop.run(task.source, self.learner, task.objective, [self._after], saver.step, self._profiled, phase)
         except (Interrupted, SaveAndStop) as stop:
             saver.save(self.learner)
             saver.checkpoints.wait()
@@ -128,10 +98,11 @@ class _Job:
             raise Interrupted
 
     def _after(self, step: loop.Step) -> None:
+        step.metrics |= self.gauges.read(step.metrics)
         if self.reporter:
             self.task.record(step.number)
             self.reporter.step(step.number, step.metrics)
-        with self.context.pulse.patient():
+        with self.context.pulse.patient(), self.gauges.between_steps("save"):
             self.saver.step_done(step.number, self.learner, step.last)
         self._meet()
         self.task.check(step.number, step.metrics)
@@ -142,7 +113,8 @@ class _Job:
         every, peers = self.context.recipe.train.eval_every, self.context.mesh.peers
         due = self.task.evaluates and (step == 0 or last or (every and step % every == 0))
         if due and not peers.from_first((self.context.folder.path / f"evals/step-{step}.json").exists):
-            result = self.task.evaluate()
+            with self.gauges.between_steps("eval"):
+                result = self.task.evaluate()
             if self.reporter:
                 self.reporter.evaluation(step, result)
             self._meet()
@@ -155,7 +127,7 @@ class _Job:
                 (traces := context.folder.path / "profile").mkdir(exist_ok=True)
                 trace = traces / f"step-{step}-rank-{context.mesh.peers.rank}.json"
                 profiling.enter_context(context.pulse.patient())  # writing a trace can take minutes
-                profiling.enter_context(context.mesh.device.profiler(trace))
+                profiling.enter_context(context.mesh.device.profiler(trace, context.recipe.profile))
             yield
 
     def _announce(self, resumed: Checkpoint | None) -> None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from jumar.errors import JumarError
 from jumar.learner.backends.backend import State
+from jumar.learner.meter import Meter
 from jumar.learner.optimizer import lr_factor
 from jumar.learner.tally import Tally
 from jumar.learner.trainee import Trainee
@@ -30,24 +31,34 @@ class Learner:
     def __init__(self, trainees: dict[Role, Trainee], options: OptimizerOptions, steps: int | None, seed: int) -> None:
         self.trainees, self.options, self.steps, self.seed = trainees, options, steps, seed
         self._skipped_in_a_row: dict[Role, int] = defaultdict(int)
+        self.meter = Meter()
+        for trainee in trainees.values():
+            trainee.meter = self.meter
 
     def step(self, batch: Batch, objective: Objective, step: int) -> Metrics:
-        # Dropout's random state is a function of the step, so a checkpoint needs none.
-        torch.manual_seed(derive_seed(self.seed, "dropout", step, self.trainees["policy"].mesh.peers.rank))
         objective.prepare(batch, self)
         factor = lr_factor(self.options, step, self.steps)
         tallies: dict[Role, Tally] = defaultdict(Tally)
         norms: dict[Role, list[float]] = defaultdict(list)
         skipped = trained_tokens = 0
-        for role, part, units in objective.updates(batch, step):
-            tally = self.trainees[role].accumulate(units, part)
+        for update, (role, part, units) in enumerate(objective.updates(batch, step)):
+            self._seed_dropout(step, update)
+            with self.meter.phase("forward_backward"):
+                tally = self.trainees[role].accumulate(units, part)
             finite_loss = math.isfinite(tally.metrics()["loss"])
-            norms[role].append(self.trainees[role].apply(factor, self.options.max_grad_norm, finite_loss))
+            with self.meter.phase("optimizer"):
+                norms[role].append(self.trainees[role].apply(factor, self.options.max_grad_norm, finite_loss))
             tallies[role].add(tally)
-            skipped += self._was_skipped(role, finite_loss and math.isfinite(norms[role][-1]), units, step)
+            if finite_loss and math.isfinite(norms[role][-1]):
+                self._skipped_in_a_row[role] = 0
+            else:
+                skipped += 1
+                self._seed_dropout(step, update)
+                self._explain_skip(role, part, units, step, finite_loss)
             trained_tokens += _length(units) if role == "policy" else 0
         if "policy" not in tallies:  # the step still reports what the policy's loss would have been
-            tallies["policy"], trained_tokens = self.trainees["policy"].evaluate(batch.units, objective), 0
+            with self.meter.phase("score"):
+                tallies["policy"], trained_tokens = self.trainees["policy"].evaluate(batch.units, objective), 0
 
         tokens = _length(batch.units)
         passes = max(trained_tokens // max(tokens, 1), 1)
@@ -67,12 +78,13 @@ class Learner:
         return self.trainees["policy"].evaluate(batch.units, objective).metrics()
 
     def score(self, role: Role, units: Sequence[Unit], temperature: float = 1.0) -> list[NDArray[np.float32]]:
-        if role in self.trainees:
-            return self.trainees[role].score(units, temperature)
-        policy = self.trainees["policy"]
-        assert role == "reference" and policy.backend.model.has_adapters, f"no {role} is loaded"
-        with adapters_off(policy.backend.model):
-            return policy.score(units, temperature)
+        with self.meter.phase("score"):
+            if role in self.trainees:
+                return self.trainees[role].score(units, temperature)
+            policy = self.trainees["policy"]
+            assert role == "reference" and policy.backend.model.has_adapters, f"no {role} is loaded"
+            with adapters_off(policy.backend.model):
+                return policy.score(units, temperature)
 
     def state(self) -> State:
         states = (_under(role, self.trainees[role].backend.state()) for role in self._trained())
@@ -85,19 +97,37 @@ class Learner:
     def _trained(self) -> list[Role]:
         return [role for role in self.trainees if role != "reference"]
 
-    def _was_skipped(self, role: Role, finite: bool, units: Sequence[Unit], step: int) -> bool:
-        self._skipped_in_a_row[role] = 0 if finite else self._skipped_in_a_row[role] + 1
-        if finite:
-            return False
-        origins = list(dict.fromkeys(unit[0].origin for unit in units))
-        rows = ", ".join(origins[:8]) + (f" and {len(origins) - 8} more" if len(origins) > 8 else "")
-        log.warning("Step %d: the %s's loss or gradient is not finite; update skipped. Rows: %s", step, role, rows)
+    def _seed_dropout(self, step: int, update: int) -> None:
+        """Its random state is a function of the update, so a checkpoint needs none, and a replay draws the same."""
+        rank = self.trainees["policy"].mesh.peers.rank
+        torch.manual_seed(derive_seed(self.seed, "dropout", step, rank, *[update] * bool(update)))
+
+    def _explain_skip(self, role: Role, objective: Objective, units: Sequence[Unit], step: int, in_norm: bool) -> None:
+        trainee = self.trainees[role]
+        with self.meter.phase("replay"):
+            first = trainee.find_non_finite(units, objective)
+        batch = [unit[0].origin for unit in units]
+        if first:
+            rank = f", on rank {first.rank}" * (trainee.mesh.peers.size > 1)
+            cause = f"It began in {first.place}{rank}" + f", at {_listed(first.rows)}" * bool(first.rows)
+        else:
+            last = "the gradient's norm" if in_norm else "the loss"
+            cause = f"In a replay every module's values were finite, so it began in {last} or does not repeat"
+        log.warning(
+            "Step %d: the %s's loss or gradient is not finite; update skipped. %s. Rows in the batch: %s",
+            *(step, role, cause, _listed(batch)),
+        )
+        self._skipped_in_a_row[role] += 1
         if self._skipped_in_a_row[role] >= self.options.max_skipped:
             raise JumarError(
-                f"{self.options.max_skipped} updates in a row were not finite, the last in step {step}. The weights "
-                "may have diverged (try a lower optimizer.lr) or a kernel may be wrong (run `jumar doctor --kernels`)."
+                f"{self.options.max_skipped} updates in a row were not finite, the last in step {step}. {cause}. The "
+                "weights may have diverged (try a lower optimizer.lr) or a kernel may be wrong (run `jumar verify`)."
             )
-        return True
+
+
+def _listed(origins: list[str]) -> str:
+    rows = list(dict.fromkeys(origins))
+    return ", ".join(rows[:8]) + (f" and {len(rows) - 8} more" if len(rows) > 8 else "")
 
 
 def _length(units: Sequence[Unit]) -> int:

@@ -1,23 +1,31 @@
 """One model, and the three things that can be done with it: score, evaluate, update."""
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.profiler import record_function
 
 from jumar.learner.backends.backend import Backend
 from jumar.learner.budget import Budget
+from jumar.learner.flops import FlopCounter
+from jumar.learner.meter import Meter
 from jumar.learner.tally import Tally
+from jumar.learner.watch import Sighting, Watch
 from jumar.models.network import Scores
 from jumar.objectives.objective import Objective, Term
 from jumar.parallel.mesh import Mesh
 from jumar.types import Unit
+
+T = TypeVar("T")
 
 
 class _Pass(NamedTuple):
@@ -29,6 +37,8 @@ class _Pass(NamedTuple):
 class Trainee:
     def __init__(self, backend: Backend, mesh: Mesh, budget: Budget, balance_weight: float = 0.0) -> None:
         self.backend, self.mesh, self.budget, self.balance_weight = backend, mesh, budget, balance_weight
+        self.meter = Meter()
+        self._flops = FlopCounter(backend.blueprint.config, backend.blueprint.shapes, backend.masters)
         backend.model.sequence = mesh.sequence
         backend.model.runs_every_weight = mesh.peers.size > 1 and mesh.options.backend in ("fsdp1", "deepspeed")
         if balance_weight:
@@ -39,9 +49,10 @@ class Trainee:
         found = {}
         for members, micro, _ in self._micro_batches(units):
             values = self.backend.forward(micro, temperature=temperature).values.cpu().numpy()
+            self._count(micro if members else None, backward=False)
             by_sample = iter(np.split(values, np.cumsum(micro.target_counts)))
             found |= {index: [next(by_sample) for _ in units[index]] for index in members}
-        for share in self.mesh.peers.gather({} if self.mesh.sequence_rank else found):
+        for share in self._gather({} if self.mesh.sequence_rank else found):
             found |= share
         columns = []
         for index, unit in enumerate(units):
@@ -73,18 +84,44 @@ class Trainee:
         if math.isfinite(norm) and finite_loss:
             self.backend.step(lr_factor, min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0)
         self.backend.drop_gradients()
+        self.mesh.device.synchronize()  # or the optimiser's time would pass for the next phase's
         return norm
+
+    def find_non_finite(self, units: Sequence[Unit], objective: Objective) -> Sighting | None:
+        """Collective. Repeats the passes of an update that was skipped, and watches every module."""
+        watch = Watch(self.backend.model, self.mesh)
+        with watch.installed():
+            self.accumulate(units, objective)
+        self.backend.finish_gradients()
+        for order, (name, master) in enumerate(reversed(self.backend.masters.items())):
+            if not watch.first and master.grad is not None and not master.grad.isfinite().all():
+                watch.first = Sighting((sys.maxsize, order), self.mesh.peers.rank, f"the gradient of {name}", [])
+        self.backend.drop_gradients()
+        return min(filter(None, self._gather(watch.first)), default=None)
+
+    def _gather(self, value: T) -> list[T]:
+        with self.meter.phase("wait") if self.mesh.peers.size > 1 else nullcontext():
+            return self.mesh.peers.gather(value)
+
+    def _count(self, micro: Any, backward: bool) -> None:
+        if micro is not None and not self.mesh.sequence_rank:
+            self.meter.flops += self._flops(micro, backward)
 
     def _micro_batches(self, units: Sequence[Unit]) -> Iterator[tuple[tuple[int, ...], Any, bool]]:
         """This rank's share: each micro-batch, the indices of its units, and whether it is the last."""
-        budget, device, ranks = self.budget, self.mesh.device.torch, self.mesh.options.sequence
-        rounds = self.backend.model.pack(units, budget.micro_tokens * ranks, self.mesh.data_size, budget.share_prefixes)
-        shares = ([units[index] for index in loads[self.mesh.data_rank].units] for loads in rounds)
-        micros = (self.backend.model.micro_batch(own, budget.share_prefixes, device) for own in shares)
+        model, budget, ranks = self.backend.model, self.budget, self.mesh.options.sequence
+
+        def micro_batch(members: Sequence[int]) -> Any:
+            with record_function("jumar::data"):  # no phase of the meter: copies to the device wait for earlier passes
+                return model.micro_batch([units[i] for i in members], budget.share_prefixes, self.mesh.device.torch)
+
+        with self.meter.phase("pack"):
+            rounds = model.pack(units, budget.micro_tokens * ranks, self.mesh.data_size, budget.share_prefixes)
+        micros = (micro_batch(loads[self.mesh.data_rank].units) for loads in rounds)
         # Each is made a round early, so that its media are decoded meanwhile.
         for loads, (micro, _) in zip(rounds, pairwise(chain(micros, [None])), strict=True):
             # Decided alike on all ranks, since recomputing repeats a block's collectives.
-            self.backend.model.recompute = max(load.tokens for load in loads) > budget.recompute_above * ranks
+            model.recompute = max(load.tokens for load in loads) > budget.recompute_above * ranks
             yield loads[self.mesh.data_rank].units, micro, loads is rounds[-1]
 
     def _passes(
@@ -107,6 +144,7 @@ class Trainee:
             return seen[-1]
 
         terms = objective.terms(model, micro)
+        self._count(micro, backward=bool(counts))
         weighted = [term for term in terms.values() if term.weight]
         if (balance := seen[-1].balance) is not None:  # in the gradient, but not in the `loss` that is logged
             terms["balance_loss"] = Term(balance, "routed sample")
@@ -130,7 +168,7 @@ class Trainee:
         if loads := [done.expert_load for done in passes if done.expert_load is not None]:
             own.expert_load = torch.stack(loads).cpu().numpy().sum(0, dtype=np.float64)
         tally, divisors = Tally(), {}
-        for share, share_divisors in self.mesh.peers.gather((own, {name: counts[term.per] for name, term in named})):
+        for share, share_divisors in self._gather((own, {name: counts[term.per] for name, term in named})):
             tally.add(share)
             divisors |= share_divisors
         tally.counts = Counter(divisors)

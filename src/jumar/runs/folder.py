@@ -137,6 +137,12 @@ class _Notes(logging.Handler):
         self._folder.note(record.levelname, record.getMessage())
 
 
+def repeatable(metrics: dict[str, Any]) -> dict[str, Any]:
+    """A step's metrics without its speed and memory, which no two runs share."""
+    measured = ("seconds", "tokens_per_second", "tflops", "mfu", "peak_memory_gib")
+    return {k: v for k, v in metrics.items() if k not in measured and not k.startswith(("time/", "between/"))}
+
+
 def _json_line(fields: dict[str, Any]) -> str:
     """JSON has no NaN or infinity; they are written as null."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}

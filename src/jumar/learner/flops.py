@@ -1,0 +1,78 @@
+"""The floating-point operations that a pass needs: its products with weights, and attention."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from jumar.models.memory import head_size, memory_shapes, recurrent_layers
+from jumar.packing.clips import TEXT_TOKENS, ClipBatch
+from jumar.packing.microbatch import MicroBatch
+
+# What each weight is multiplied with, by a part of its name. The first match counts, and the rest meet every token.
+_ROWS = {
+    "lm_head": "targets",
+    "pos_embed": "nothing",
+    "scale_shift_table": "nothing",
+    "merger": "seen",
+    "visual.": "patches",
+    "attn2.to_k": "text",
+    "attn2.to_v": "text",
+    "text_embedder": "text",
+    "attn2.add_": "image",
+    "image_embedder": "image",
+    "condition_embedder.time": "clips",
+}
+_TOWER = ("seen", "patches")
+
+
+class FlopCounter:
+    """Works on the host, from shapes. Recomputation and padding are not counted, since the model doesn't need them."""
+
+    def __init__(self, config: Any, shapes: Mapping[str, tuple[int, ...]], trained: Collection[str]) -> None:
+        self._config = config
+        self._weights: Counter[str] = Counter()
+        self._trained: Counter[str] = Counter()
+        for name, shape in shapes.items():
+            rows, size = next((rows for part, rows in _ROWS.items() if part in name), "tokens"), prod(shape)
+            if "embed_tokens" in name:  # a look-up, unless it is the head too
+                rows = "nothing" if "lm_head.weight" in shapes else "targets"
+            if ".experts." in name:
+                size = size // shape[0] * config.get_text_config().num_experts_per_tok
+            if len(shape) > 1:
+                self._weights[rows] += size
+                self._trained[rows] += size * (name in trained)
+        self._tower_is_trained = any(self._trained[rows] for rows in _TOWER)
+
+    def __call__(self, micro: MicroBatch | ClipBatch, backward: bool) -> int:
+        """A backward pass repeats each product once for each of its factors that takes a gradient."""
+        counts, attention, tower = self._of_clips(micro) if isinstance(micro, ClipBatch) else self._of_tree(micro)
+        total = attention * (1 + 2 * backward) + tower * (1 + 2 * (backward and self._tower_is_trained))
+        for rows, count in counts.items():
+            reached = backward and (rows not in _TOWER or self._tower_is_trained)
+            total += 2 * count * (self._weights[rows] + reached * (self._weights[rows] + self._trained[rows]))
+        return total
+
+    def _of_tree(self, micro: MicroBatch) -> tuple[dict[str, int], int, int]:
+        text, tree = self._config.get_text_config(), micro.tree
+        chains = zip(tree.chain_lengths, map(len, tree.chain_paths), strict=True)
+        pairs = sum(own * (keys - own) + own * (own + 1) // 2 for own, keys in chains)
+        recurrent = recurrent_layers(text)
+        attention = 4 * pairs * text.num_attention_heads * head_size(text) * (text.num_hidden_layers - recurrent)
+        if recurrent:  # a token reads the state twice and writes it once
+            attention += 6 * len(tree) * prod(memory_shapes(text)[1]) * recurrent
+        counts = {"tokens": len(tree), "targets": len(np.unique(micro.parents))}
+        if not tree.media:
+            return counts, attention, 0
+        vision, pictures = self._config.vision_config, {span.key: len(span) for span in tree.media}.values()
+        patches = [tokens * vision.spatial_merge_size**2 for tokens in pictures]
+        tower = 4 * sum(count**2 for count in patches) * vision.hidden_size * vision.depth
+        return counts | {"seen": sum(pictures), "patches": sum(patches)}, attention, tower
+
+    def _of_clips(self, micro: ClipBatch) -> tuple[dict[str, int], int, int]:
+        clips, image = len(micro.clips), 0 if micro.image is None else micro.image.shape[1]
+        pairs = len(micro) * (len(micro.clips[0]) + TEXT_TOKENS + image)
+        counts = {"tokens": len(micro), "text": clips * TEXT_TOKENS, "image": clips * image, "clips": clips}
+        return counts, 4 * pairs * self._config.width * self._config.num_layers, 0

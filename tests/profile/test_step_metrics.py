@@ -1,0 +1,94 @@
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from jumar.data.feed import Feed
+from jumar.devices.peak import known_tflops
+from jumar.objectives.cross_entropy import CrossEntropy
+from tests.support import oracle
+from tests.support.ranks import mesh_for
+from tests.support.rig import branching_samples, learner_for, sample_of
+
+
+def counted(folder, samples, backward=True, **blocks):
+    trainee = learner_for(folder, **blocks).trainees["policy"]
+    (trainee.accumulate if backward else trainee.evaluate)([(sample,) for sample in samples], CrossEntropy())
+    return trainee.meter.flops
+
+
+def products_with_weights(counter):
+    return sum(flops for op, flops in counter.get_flop_counts()["Global"].items() if op.__name__ in ("mm", "addmm"))
+
+
+def attention(config, pairs):
+    return 4 * pairs * config.num_attention_heads * config.head_dim * config.num_hidden_layers
+
+
+@pytest.mark.parametrize(("family", "freeze"), [("qwen3", []), ("qwen3_moe", []), ("qwen3", ["mlp"])])
+def test_arithmetic_is_what_torch_counts_in_the_stock_model(tiny, family, freeze):
+    sample, stock = sample_of(range(3, 13), range(20, 40)), oracle.stock_model(tiny(family))
+    stock.config._experts_implementation = "eager"
+    for name, parameter in stock.named_parameters():
+        parameter.requires_grad_(not any(part in name for part in freeze))
+    with FlopCounterMode(display=False) as counter:
+        stock(torch.from_numpy(sample.tokens).long()[None], logits_to_keep=20).logits.sum().backward()
+    expected = products_with_weights(counter) + 3 * attention(stock.config, 30 * 31 // 2)
+    assert counted(tiny(family), [sample], model={"freeze": freeze}) == expected
+    assert counted(tiny(family), [sample], model={"freeze": freeze}, train={"recompute": True}) == expected
+
+
+def test_a_shared_prefix_counts_once_and_a_forward_pass_a_third(tiny):
+    first, second = sample_of(range(3, 13), [20, 21, 22]), sample_of(range(3, 13), [30, 31])
+    stock = oracle.stock_model(tiny())
+    body = sum(weight.numel() for weight in stock.model.layers.parameters() if weight.ndim == 2)
+    # 15 tokens; 4 of them are followed by a target; the second answer's two tokens see 11 and 12 keys.
+    forward = 2 * 15 * body + 2 * 4 * stock.lm_head.weight.numel() + attention(stock.config, 13 * 14 // 2 + 11 + 12)
+    assert counted(tiny(), [first, second], backward=False) == forward
+    assert counted(tiny(), [first, second]) == 3 * forward
+    assert counted(tiny(), [first, second], train={"share_prefixes": False}) > 4.5 * forward
+
+
+def on_ranks(folder, count, **parallel):
+    return counted(folder, branching_samples()[:count], mesh=mesh_for(**parallel), train={"share_prefixes": False})
+
+
+@pytest.mark.parametrize(("count", "parallel"), [(8, {}), (8, {"sequence": 2}), (1, {})])
+def test_the_layout_does_not_change_the_arithmetic(tiny, ranks, count, parallel):
+    alone = counted(tiny(), branching_samples()[:count], train={"share_prefixes": False})
+    assert sum(ranks(2).run(on_ranks, tiny(), count, **parallel)) == alone
+
+
+def test_every_step_logs_its_phases_speed_and_memory(job, monkeypatch):
+    take = Feed.take
+    monkeypatch.setattr(Feed, "take", lambda *args: time.sleep(0.1) or take(*args))
+    rows = job.rows([{"text": "abcdefgh" * 4}])
+    job.recipe(task="pretrain", data={"train": rows, "eval": rows}, train={"steps": 2, "batch_size": 1})
+    assert "tokens/s" in job.train("profile.peak_tflops=0.5")
+    for line in job.lines():
+        phases = {name: value for name, value in line.items() if name.startswith("time/")}
+        assert set(phases) == {f"time/{name}" for name in ("data", "pack", "forward_backward", "optimizer", "other")}
+        assert sum(phases.values()) == pytest.approx(line["seconds"]) and phases["time/data"] >= 0.1
+        assert line["tokens_per_second"] == pytest.approx(line["tokens"] / line["seconds"])
+        flops = counted(job.model, [sample_of([3], np.full(line["tokens"] - 1, 4))])
+        assert line["mfu"] == pytest.approx(flops / line["seconds"] / 0.5e12) == 2 * line["tflops"]
+        assert 0.1 < line["peak_memory_gib"] < 64
+    assert ["between/eval" in line for line in job.lines()] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "peak"),
+    [
+        ("Ascend910B3", 354),
+        ("Ascend910_9392", 354),
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA H100 PCIe", None),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
+    ],
+)
+def test_a_peak_is_known_only_for_the_devices_that_have_it(name, peak):
+    assert known_tflops(name) == peak
