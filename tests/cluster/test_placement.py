@@ -11,6 +11,7 @@ from jumar.recipe.load import load_recipe, validate
 from jumar.rollout.stations.keeper import Posting, station_environment
 
 RECIPES = Path(__file__).parents[2] / "recipes"
+KL = {"kl": {"weight": 0.1}}
 
 
 def recipe_with(**blocks):
@@ -33,6 +34,17 @@ def test_roles_share_every_device_unless_the_sampler_has_its_own():
     assert placed(engine="torch").engines == ()
 
 
+def test_the_judge_and_the_reference_have_their_own_devices_or_the_trainers():
+    assert placed(placement={"sampler": "8-12", "reference": 13, "judge": "14-15"}, algorithm=KL).table() == [
+        "trainer: devices 0-7, 8 rank(s)",
+        "sampler: devices 8-12, 5 vllm engine(s) of 1 device(s), apart from the trainer",
+        "judge: devices 14-15, a whole copy on each",
+        "reference: devices 13, a whole copy on each",
+    ]
+    assert placed(placement=dict.fromkeys(["reference", "critic", "judge"], "0-15")) == placed()
+    assert placed(placement={"trainer": "0-7", "judge": "2-3"}) == placed(placement={"trainer": "0-7"})
+
+
 def test_a_device_is_fed_by_its_own_rank_or_by_the_nearest_in_turn():
     placement = placed(nodes=3, total=12, placement={"trainer": "0-1,4", "sampler": "1-3,5,8-10"})
     assert [placement.feeder(device) for (device,) in placement.engines] == [1, 0, 1, 2, 2, 0, 1]
@@ -52,7 +64,13 @@ def test_on_a_cpu_a_sampler_that_runs_ahead_gets_a_process_of_its_own():
         ({"placement": {"sampler": "0-15"}}, "placement.sampler takes every device"),
         ({"placement": {"sampler": "list(range(8))"}}, "placement.sampler.*such as"),
         ({"placement": {"sampler": "7-0"}}, "placement.sampler.*such as"),
-        ({"placement": {"reference": "0-3"}}, "reference can't be placed"),
+        ({"placement": {"reference": "0-3"}}, "placement.reference can only name .*4-15.*algorithm.kl"),
+        ({"placement": {"trainer": "0-7", "reference": "0-3"}, "algorithm": KL}, "placement.reference.*0, .*trainer"),
+        ({"placement": {"judge": "14-15", "reference": 15}, "algorithm": KL}, "placement.reference.*15, .*judge"),
+        ({"placement": {"critic": "0-3"}}, "placement.critic can only name .*0-15"),
+        ({"placement": {"judge": 16}}, "placement.judge names device 16"),
+        ({"placement": {"sampler": "8-15", "judge": 8}}, "placement.judge names device 8, which the sampler"),
+        ({"task": "sft", "placement": {"judge": 3}}, "grades nothing"),
         ({"placement": {"sampler": "7-10"}, "rollout": {"tensor_parallel": 2}}, "rollout.tensor_parallel is 2.*node 0"),
         ({"rollout": {"tensor_parallel": 2}, "engine": "torch"}, "rollout.tensor_parallel needs"),
         ({"rollout": {"vllm": {"tensor_parallel_size": 2}}}, "is set by rollout.tensor_parallel"),
@@ -88,7 +106,8 @@ def test_ray_is_used_where_roles_span_nodes(monkeypatch, nodes, engine, blocks, 
         ("npu", ["vllm", "vllm_ascend"], "qwen3", "vllm"),
         ("npu", ["vllm"], "qwen3", "torch"),
         ("cuda", ["vllm"], "qwen3", "vllm"),
-        ("cuda", ["vllm"], "qwen3_vl", "torch"),
+        ("cuda", ["vllm"], "qwen3_vl", "vllm"),
+        ("cuda", ["vllm"], "gemma3", "torch"),
         ("cpu", [], "qwen3", "torch"),
     ],
 )
@@ -100,7 +119,7 @@ def test_auto_takes_vllm_where_it_can_serve_and_asking_for_it_elsewhere_is_refus
     model = {"path": str(tmp_path)}
     assert site.choose_engine(recipe_with(model=model), kind) == engine
     if engine == "torch":
-        with pytest.raises(InputError, match="(?i)vllm"):
+        with pytest.raises(InputError, match=r"(?i)vllm"):
             site.choose_engine(recipe_with(model=model, rollout={"engine": "vllm"}), kind)
 
 

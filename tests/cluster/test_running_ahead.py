@@ -40,7 +40,13 @@ def episode(problem, reward, version):
     return Episode(problem.origin, turns=[Turn("", sample=sample, span=slice(1, 2), reward=reward)])
 
 
-@given(st.integers(0, 3), st.integers(0, 3), st.integers(1, 5), st.sets(st.integers(1, 12)), st.randoms(use_true_random=True))
+@given(
+    st.integers(0, 3),
+    st.integers(0, 3),
+    st.integers(1, 5),
+    st.sets(st.integers(1, 12)),
+    st.randoms(use_true_random=True),
+)
 def test_no_prompt_is_lost_or_used_twice_wherever_the_run_is_resumed(ahead, refills, size, stops, random):
     used, state, step = [], Rows().state(), 0
 
@@ -95,6 +101,7 @@ def test_a_reply_that_spans_an_update_keeps_each_tokens_version_and_its_stop_str
         sequence.append(token, -1.0)
     sequence.interrupt()
     assert (sequence.request.tokens.tolist(), sequence.request.max_new_tokens) == ([1, *b"ab"], 3)
+    assert (sequence.identity.tolist(), sequence.first_position) == ([1, *b"ab"], 3)
     sequence.version = 4
     sequence.append(ord("c"), -2.0)
     done = sequence.completion()

@@ -2,63 +2,20 @@
 
 import math
 from collections import defaultdict
-from contextlib import nullcontext
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from jumar.devices.cpu import Cpu
 from jumar.errors import SaveAndStop
-from jumar.jobs.on_stations import OnStations, current_weights
+from jumar.jobs.on_stations import OnStations
 from jumar.learner.parking import Parking
-from jumar.objectives.cross_entropy import CrossEntropy
 from jumar.parallel.placement import Placement
 from jumar.recipe.rollout import RolloutOptions
 from jumar.rollout.sampler_guard import SamplerGuard
 from jumar.rollout.stations.buckets import buckets, by_layer, checksum, unpacked
 from jumar.rollout.stations.link import Inlet
-from jumar.types import Batch
-from tests.support.layouts import BACKENDS, layout, learner_on
-from tests.support.rig import branching_samples
-
-BATCH = Batch([(sample,) for sample in branching_samples()])
-
-
-def held_bytes(learner):
-    """Of all that can be reached from the optimisers and the models."""
-    tensors = []
-    for trainee in learner.trainees.values():
-        backend = trainee.backend
-        tensors += [getattr(p, "ds_tensor", getattr(p, "_local_tensor", p)) for p in backend.model.parameters()]
-        for master, state in backend.optimizer.state.items() if backend.optimizer else ():
-            tensors += [master, *(value for value in state.values() if value.dim())]
-    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
-
-
-def swapped_and_not(parallel, folder):
-    blocks = {"roles": ("policy", "reference"), "model": {"dtype": "bfloat16"}, "optimizer": {"lr": 1e-2}}
-    learner, plain = (learner_on(parallel, folder, **blocks) for _ in range(2))
-    parking, held = Parking(learner), []
-    for step in (1, 2):
-        expected = dict(current_weights(plain.trainees["policy"].backend))
-        held = [held_bytes(learner)]
-        parking.park(keep_policy=False)
-        held.append(held_bytes(learner))
-        parking.park(keep_policy=True)
-        held.append(held_bytes(learner))
-        torch.testing.assert_close(dict(current_weights(learner.trainees["policy"].backend)), expected, rtol=0, atol=0)
-        parking.park(keep_policy=False)
-        parking.restore()
-        assert held_bytes(learner) == held[0]
-        assert learner.step(BATCH, CrossEntropy(), step) == plain.step(BATCH, CrossEntropy(), step)
-    return held
-
-
-@pytest.mark.parametrize(("size", "parallel"), [*BACKENDS, layout(2, expert=2)])
-def test_a_parked_trainer_holds_nothing_sends_its_weights_and_trains_on_unchanged(ranks, tiny, size, parallel):
-    for training, sampling, sending in ranks(size).run(swapped_and_not, parallel, tiny("qwen3_moe")):
-        assert sampling == 0 < sending < training / 3
+from tests.support.stations import held_bytes
 
 
 def test_one_role_frees_the_device_before_the_other_takes_it(rlvr, monkeypatch):

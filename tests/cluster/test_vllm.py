@@ -1,19 +1,23 @@
 """The real vLLM, on the platform in vllm_on_cpu/: its sleep scrambles the weights, and its waking turns the experts."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 from jumar.errors import JumarError
 from jumar.rollout.stations.keeper import PRIVATE
 from jumar.rollout.stations.pool import Pool
 from tests.support import oracle
-from tests.support.stations import assert_sampled_by_their_versions, disable_sync, kill_engine_at
-
-pytestmark = pytest.mark.skipif(not find_spec("vllm_on_cpu"), reason="`make test-stack` installs vLLM")
+from tests.support.stations import (
+    assert_sampled_by_their_versions,
+    disable_sync,
+    judged,
+    kill_engine_at,
+    stock_verdicts,
+)
 
 VLLM = "rollout.engine=vllm"
 
@@ -30,8 +34,10 @@ def test_a_shared_device_follows_large_updates_and_a_disabled_sync_stops_the_run
     assert "Engine 0 does not hold the weights of step 4" in said and "Step 4 is saved" in said
     assert assert_sampled_by_their_versions(model, "run", 4, 0.7) == {0}
     assert max(line["logprob_gap"] for line in rlvr.lines()) < 1e-4
-    replies = [line["messages"][-1]["content"] for n in range(1, 5) for line in rlvr.lines(f"rollouts/step-{n}.jsonl")]
-    assert any("a" in reply for reply in replies) and not any("a" in reply[:-1] for reply in replies)
+    dumped = [line for step in range(1, 5) for line in rlvr.lines(f"rollouts/step-{step}.jsonl")]
+    replies = [np.compress(line["sampled"], line["tokens"]).tolist() for line in dumped]
+    decode = AutoTokenizer.from_pretrained(model).decode
+    assert any("a" in decode(reply) for reply in replies) and not any("a" in decode(reply[:-1]) for reply in replies)
 
 
 def test_square_experts_sleep_and_wake_through_an_agentic_run_that_loses_its_engine(rlvr, tiny, monkeypatch):
@@ -54,8 +60,11 @@ def test_adapters_and_experts_reach_a_tensor_parallel_engine_that_runs_ahead(rlv
     assert assert_sampled_by_their_versions(model, "run", 4) <= {0, 1}
 
 
-def test_rollout_samples_through_vllm(rlvr):
-    rlvr.rollout(VLLM, "train.steps=2", "rollout.vllm={max_num_seqs: 3}")
+def test_rollout_samples_through_vllm_and_so_does_its_judge(rlvr, tiny, monkeypatch):
+    settings, verdicts = judged(rlvr, tiny("qwen2"), monkeypatch)
+    rlvr.rollout(VLLM, *settings, "placement.judge=1", "train.steps=2", "rollout.vllm={max_num_seqs: 3}")
+    assert sorted(verdicts) == stock_verdicts(rlvr, tiny("qwen2"), steps=2)
+    assert "Initializing a V1 LLM engine" in Path("run/engines/judge-0.log").read_text()
     model = oracle.stock_model(rlvr.model)
     for line in rlvr.lines("rollouts/step-2.jsonl"):
         expected = oracle.logprobs(model, line["tokens"], line["sampled"]).tolist()
@@ -70,7 +79,9 @@ def test_a_wrong_option_and_a_refused_cache_reset_are_named(monkeypatch):
 
     with pytest.raises(JumarError, match="Did you mean 'max_num_seqs'"):
         vllm_engine.Vllm({"max_num_seq": 3}, "cpu", str)
-    refusing = SimpleNamespace(llm_engine=SimpleNamespace(abort_request=list), reset_prefix_cache=lambda: False)
+    refusing = SimpleNamespace(
+        llm_engine=SimpleNamespace(abort_request=list, reset_encoder_cache=list), reset_prefix_cache=lambda: False
+    )
     monkeypatch.setattr(vllm_engine, "LLM", lambda **_: refusing)
     with pytest.raises(JumarError, match="refused to reset its prefix cache"):
         vllm_engine.Vllm({}, "cpu", str).forget()

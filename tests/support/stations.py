@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from transformers import AutoTokenizer
 
 from jumar.jobs.export import export
 from jumar.learner.checkpoint import Checkpoint
+from jumar.rewards.reward import after_thinking
 from tests.support import oracle
 
 REWARDS = """
@@ -104,3 +106,42 @@ def disable_sync(monkeypatch, after):
         return send(self, *arguments)
 
     monkeypatch.setattr(Publisher, "send", hollow)
+
+
+def judged(job, model, monkeypatch):
+    """Overrides that make `model` the judge, and the list of its replies, which count by their length."""
+    replies = []
+
+    def verdict(reply):
+        replies.append(reply)
+        return len(reply.encode()) % 2
+
+    monkeypatch.setattr("jumar.rewards.judge.verdict", verdict)
+    monkeypatch.setattr("jumar.jobs.frozen._VERDICT_TOKENS", 6)
+    reward = {"name": "judge", "model": str(model), "prompt": "Is {response} right?"}
+    return [f"reward={json.dumps(reward)}", "grading.timeout=900"], replies
+
+
+def stock_verdicts(job, model, steps):
+    """The stock model's greedy replies to what the run asked its judge, sorted."""
+    judge, tokenizer, found = oracle.stock_model(model), AutoTokenizer.from_pretrained(model), []
+    for step in range(1, steps + 1):
+        for line in job.lines(f"rollouts/step-{step}.jsonl"):
+            if answer := after_thinking(line["messages"][-1]["content"]):
+                chat = [{"role": "user", "content": f"Is {answer} right?"}]
+                prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+                reply = judge.generate(**prompt, max_new_tokens=6, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+                found.append(tokenizer.decode(reply, skip_special_tokens=True))
+    assert len(set(found)) > 1
+    return sorted(found)
+
+
+def held_bytes(learner):
+    """Of all that can be reached from the optimisers and the models."""
+    tensors = []
+    for trainee in learner.trainees.values():
+        backend = trainee.backend
+        tensors += [getattr(p, "ds_tensor", getattr(p, "_local_tensor", p)) for p in backend.model.parameters()]
+        for master, state in backend.optimizer.state.items() if backend.optimizer else ():
+            tensors += [master, *(value for value in state.values() if value.dim())]
+    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})

@@ -12,7 +12,8 @@ from jumar.data.feed import Feed
 from jumar.data.files import Split
 from jumar.data.stream import Stream
 from jumar.errors import InputError
-from jumar.jobs.frozen import local_judge
+from jumar.jobs.frozen import Judges
+from jumar.jobs.site import Site
 from jumar.recipe.env import EnvOptions
 from jumar.recipe.recipe import Recipe
 from jumar.rewards.grader import Grader
@@ -29,11 +30,14 @@ AGENTIC_STEPS = 100
 class Arena:
     """It lives on the first rank only. `chat` may be None where nothing is read from data."""
 
-    def __init__(self, recipe: Recipe, chat: ChatFormat | None, stop: StopRequest, cleanup: ExitStack) -> None:
+    def __init__(
+        self, recipe: Recipe, chat: ChatFormat | None, stop: StopRequest, cleanup: ExitStack, site: Site | None = None
+    ) -> None:
         self._recipe, self._chat, self._cleanup = recipe, chat, cleanup
         self.stage = cleanup.enter_context(closing(Stage(lambda: stop.raised)))
-        self._judge = partial(local_judge, recipe, cleanup)
+        self._judge = Judges(recipe, site or Site(), cleanup)
         self.problems, self.steps = self._levels() if recipe.task == "agentic" else self._questions()
+        self._judge.check_used()
         cleanup.callback(self.stage.abandon)  # before the graders and environments close
 
     def _questions(self) -> tuple[Problems, int | None]:

@@ -1,16 +1,36 @@
-"""From a recipe to a station's engine. The builders are sent to the station, and run there."""
+"""From a recipe to a role's stations and their engines. The builders are sent to the station, and run there."""
 
+import secrets
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from jumar.jobs.site import engines_folder
+from jumar.jobs.site import Site, engines_folder, postings, vllm_memory_share
 from jumar.jobs.task import Context
-from jumar.parallel.placement import Placement
+from jumar.models.processor import Processor
+from jumar.parallel.placement import Placement, Stationed
+from jumar.recipe.model import ModelOptions
 from jumar.recipe.recipe import Recipe
 from jumar.rollout.stations import builders
+from jumar.rollout.stations.keeper import Desk, Keeper
+from jumar.rollout.stations.pool import Pool
+from jumar.rollout.stations.publisher import listen
 from jumar.rollout.stations.station import Hosted
+
+
+def open_pool(recipe: Recipe, site: Site, role: Stationed, kind: str, cleanup: ExitStack) -> tuple[Pool, str]:
+    """On the first rank. Also returns the address at which the stations reach it."""
+    given = site.desks.get(role)
+    listener = listen(given.address, given.port) if given else listen("127.0.0.1")
+    desk = given or Desk("127.0.0.1", listener.getsockname()[1], secrets.token_hex())
+    wanted = postings(recipe, site.placement, kind, role)
+    title = "Engine" if role == "sampler" else f"The {role}'s engine"
+    pool = Pool(listener, desk.key, [posting.log for posting in wanted], recipe.launch.hang_seconds, title)
+    cleanup.callback(pool.close)
+    for posting in [] if given else wanted:
+        cleanup.enter_context(closing(Keeper(posting, desk)))
+    return pool, desk.address
 
 
 def renormalises(recipe: Recipe, placement: Placement) -> bool:
@@ -20,29 +40,47 @@ def renormalises(recipe: Recipe, placement: Placement) -> bool:
 
 def engine_builder(context: Context) -> Callable[[bool], Callable[[], Hosted]]:
     """Its argument says whether the engine will sleep."""
-    recipe, device = context.recipe, context.mesh.device
+    recipe, device, rollout = context.recipe, context.mesh.device, context.recipe.rollout
     if context.site.placement.engine == "torch":
         return lambda sleeps: partial(builders.built_in, recipe, device.kind)
     dtype = str(device.dtype(recipe.model.dtype)).removeprefix("torch.")
     (folder := engines_folder(recipe) / "model").mkdir(parents=True, exist_ok=True)
     context.assets.save(folder, dtype)  # with the recipe's changes to config.json
-    return lambda sleeps: partial(builders.vllm, vllm_options(recipe, folder, dtype, sleeps), device.kind)
-
-
-def vllm_options(recipe: Recipe, folder: Path, dtype: str, sleeps: bool) -> dict[str, Any]:
-    rollout = recipe.rollout
-    return {
-        "gpu_memory_utilization": 0.8 if sleeps else 0.9,
-        "enable_prefix_caching": True,
-        **rollout.vllm,
+    options = rollout.vllm | _vision_options(recipe, context.assets.processor)
+    options |= {
         "model": str(folder),
         "trust_remote_code": recipe.model.trust_remote_code,
         "dtype": dtype,
         "max_model_len": recipe.data.max_length,
         "tensor_parallel_size": rollout.tensor_parallel,
-        "enable_sleep_mode": sleeps,
         "logprobs_mode": "raw_logprobs" if _truncates(recipe) and rollout.temperature == 1 else "processed_logprobs",
     }
+
+    def builder(sleeps: bool) -> Callable[[], Hosted]:
+        memory = {"gpu_memory_utilization": vllm_memory_share(recipe, sleeps), "enable_sleep_mode": sleeps}
+        return partial(builders.vllm, options | memory, device.kind)
+
+    return builder
+
+
+def judge_builder(
+    recipe: Recipe, placement: Placement, kind: str, dtype: str, model: ModelOptions, sees: bool, max_length: int
+) -> Callable[[], Hosted]:
+    """`rollout.vllm` is for the policy's engines alone."""
+    if placement.engine == "torch":
+        return partial(builders.built_in, recipe, kind, model)
+    options = {"dtype": dtype, "max_model_len": max_length, "trust_remote_code": False, "enforce_eager": True}
+    return partial(builders.vllm, options | {"language_model_only": sees, "skip_tokenizer_init": not sees}, kind, model)
+
+
+def _vision_options(recipe: Recipe, processor: Processor | None) -> dict[str, Any]:
+    """Requests bring their own pixels. vLLM's processor only tries out the largest picture, to keep memory for it."""
+    if not processor:
+        return {"skip_tokenizer_init": True}
+    within, token = processor.within(recipe.data.media), processor.image.cell**2
+    largest = max(within.image.max_pixels, within.video.max_pixels // within.video.group, token)
+    pixels = {"min_pixels": token, "max_pixels": min(largest, recipe.data.max_length * token)}
+    return {"mm_processor_kwargs": pixels, "limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0}
 
 
 def _truncates(recipe: Recipe) -> bool:

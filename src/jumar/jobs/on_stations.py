@@ -1,17 +1,13 @@
 """Sampling by engines in processes of their own, which get the weights before they sample."""
 
 import logging
-import secrets
 from collections.abc import Callable, Iterator
-from contextlib import closing
-from functools import partial
 from typing import TypeVar
 
 from torch import Tensor
 
 from jumar.errors import Interrupted, SaveAndStop
-from jumar.jobs.engines import engine_builder, renormalises
-from jumar.jobs.site import postings
+from jumar.jobs.engines import engine_builder, open_pool, renormalises
 from jumar.jobs.task import Context
 from jumar.learner.backends.backend import Backend
 from jumar.learner.learner import Learner
@@ -19,9 +15,8 @@ from jumar.learner.parking import Parking
 from jumar.models.export import merged_weights
 from jumar.rollout.sampler_guard import SamplerGuard
 from jumar.rollout.stations.buckets import Weights
-from jumar.rollout.stations.keeper import Desk, Keeper
 from jumar.rollout.stations.pool import EngineLost, Pool
-from jumar.rollout.stations.publisher import Publisher, listen
+from jumar.rollout.stations.publisher import Publisher
 from jumar.types import Completion, Request
 
 log = logging.getLogger(__name__)
@@ -42,8 +37,8 @@ class OnStations:
         self._parking = Parking(learner) if learner and self._shares_this_device() else None
         self._versions: dict[int, int] = {}  # of the engines that are sampling
         self._guard = sampler_guard(context)
-        encode = partial(context.assets.tokenizer.encode, add_special_tokens=False)
-        self._probes: list[Request] = self._guard.probes(encode, recipe.data.max_length) if learner else []
+        sees = context.assets.processor is not None
+        self._probes: list[Request] = self._guard.probes(context.chat, sees, recipe.data.max_length) if learner else []
         self.renormalises = renormalises(recipe, placement)
         address = context.mesh.peers.from_first(self._open)
         self._publisher = Publisher(context.mesh, placement, self.sampler if context.is_first else None, address)
@@ -74,22 +69,14 @@ class OnStations:
 
     def _open(self) -> str:
         context, recipe, site = self._context, self._context.recipe, self._context.site
-        for row in site.placement.table() if self._policy else ():
-            log.info("%s", row)
         if self.renormalises:
             log.warning(
                 "With top_k or top_p, and a temperature other than 1, vLLM gives log-probabilities among the tokens "
                 "that it kept, not over the vocabulary. They raise logprob_gap, and enter algorithm.correction."
             )
-        listener = listen(site.desk.address, site.desk.port) if site.desk else listen("127.0.0.1")
-        desk = site.desk or Desk("127.0.0.1", listener.getsockname()[1], secrets.token_hex())
-        wanted = postings(recipe, site.placement, context.mesh.device.kind)
-        self.sampler = Pool(listener, desk.key, [posting.log for posting in wanted], recipe.launch.hang_seconds)
-        context.cleanup.callback(self.sampler.close)
-        for posting in [] if site.desk else wanted:
-            context.cleanup.enter_context(closing(Keeper(posting, desk)))
+        self.sampler, address = open_pool(recipe, site, "sampler", context.mesh.device.kind, context.cleanup)
         self._builder = engine_builder(context)
-        return desk.address
+        return address
 
     def _start_absent(self) -> None:
         def start(pool: Pool) -> None:
@@ -145,7 +132,8 @@ class OnStations:
 def sampler_guard(context: Context) -> SamplerGuard:
     recipe = context.recipe
     itemsize = context.mesh.device.dtype(recipe.model.dtype).itemsize
-    return SamplerGuard(recipe.rollout, itemsize, bool(getattr(context.assets.config, "num_experts", 0)))
+    experts = getattr(context.assets.config.get_text_config(), "num_experts", 0)
+    return SamplerGuard(recipe.rollout, itemsize, bool(experts))
 
 
 def current_weights(policy: Backend) -> Iterator[tuple[str, Tensor]]:

@@ -1,6 +1,7 @@
 """RLVR and agentic RL: batches come from the policy's own episodes."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 from jumar.jobs.arena import Arena, sampling_settings
 from jumar.jobs.in_ranks import InRanks
 from jumar.jobs.on_stations import OnStations, current_weights, sampler_guard
+from jumar.jobs.reference_apart import WithReferenceApart
 from jumar.jobs.task import Context, Evaluation, Task
 from jumar.learner.learner import Learner
 from jumar.objectives.policy_gradient import PolicyGradient
@@ -23,6 +25,8 @@ from jumar.rollout.transcripts import transcript_lines
 from jumar.seeds import derive_seed
 from jumar.types import Metrics
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 
@@ -36,7 +40,9 @@ class Reinforcement(Task):
         self.source = FirstRanksSource(lambda: self._rollouts, peers, self._sampling)
         if recipe.rollout.max_staleness and not algorithm.correction:
             algorithm = algorithm.model_copy(update={"correction": CorrectionOptions()})
-        self.objective = PolicyGradient(algorithm, recipe.rollout.temperature, recipe.rollout.max_new_tokens)
+        settings = algorithm, recipe.rollout.temperature, recipe.rollout.max_new_tokens, recipe.objective
+        apart = context.site.placement.references
+        self.objective = WithReferenceApart(context, *settings) if apart else PolicyGradient(*settings)
 
     def start(self, learner: Learner, done: int) -> None:
         context, self._done = self._context, done
@@ -71,7 +77,9 @@ class Reinforcement(Task):
 
     def _open_arena(self) -> tuple[int | None, bool]:
         context, recipe = self._context, self._context.recipe
-        self._arena = arena = Arena(recipe, context.chat, context.stop, context.cleanup)
+        for row in context.site.placement.table() if context.site.placement.stations else ():
+            log.info("%s", row)
+        self._arena = arena = Arena(recipe, context.chat, context.stop, context.cleanup, context.site)
         sizes = recipe.train.batch_size, recipe.seed, arena.steps, recipe.rollout.max_staleness
         self._rollouts = RolloutSource(arena.problems, arena.stage, self._play, recipe.algorithm, *sizes)
         return arena.steps, bool(arena.problems.held_out())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jumar.data.chat import ChatFormat
-from jumar.devices.pick import pick_device
+from jumar.devices.pick import device_kind, pick_device
 from jumar.errors import JumarError
 from jumar.jobs.arena import Arena, sampling_settings
 from jumar.jobs.frozen import FrozenModel
@@ -48,8 +48,9 @@ def roll_out(recipe: Recipe) -> None:
         else:
             model = FrozenModel.check(recipe.model, recipe.data)
             chat = model.chat
-        arena = Arena(recipe, chat, pulse.stop, cleanup)
-        stations = model and _vllm(recipe, model, folder, pulse, cleanup)
+        site = _site(recipe, model is not None)
+        arena = Arena(recipe, chat, pulse.stop, cleanup, site)
+        stations = _vllm(recipe, model, site, folder, pulse, cleanup) if model and site.placement.engines else None
         players = _players(recipe, model, stations, cleanup)
         if stations:
             arena.stage.poll = stations.poll
@@ -96,12 +97,20 @@ def _chat_format(recipe: Recipe) -> ChatFormat:
     return ChatFormat.of(assets, recipe.data)
 
 
-def _vllm(recipe: Recipe, model: FrozenModel, folder: RunFolder, pulse: Pulse, cleanup: ExitStack) -> OnStations | None:
-    """On this machine's devices. One of them reads the weights and sends them, as a trainer would."""
+def _site(recipe: Recipe, has_model: bool) -> Site:
+    """On this machine's devices."""
+    if not (has_model or recipe.placement.judge):
+        return Site()
+    kind = device_kind(recipe.device)
+    return Site(place_samplers(recipe, kind.kind, choose_engine(recipe, kind.kind), kind.count()))
+
+
+def _vllm(
+    recipe: Recipe, model: FrozenModel, site: Site, folder: RunFolder, pulse: Pulse, cleanup: ExitStack
+) -> OnStations:
+    """One device reads the weights and sends them, as a trainer would."""
     device, blueprint = pick_device(recipe.device), model.blueprint
-    if choose_engine(recipe, device.kind) != "vllm":
-        return None
-    site, dtype = Site(place_samplers(recipe, device.kind, device.count())), device.dtype(recipe.model.dtype)
+    dtype = device.dtype(recipe.model.dtype)
     context = Context(recipe, Mesh(device), folder, pulse, cleanup, model.assets, model.chat, site=site)
     return OnStations(context, lambda: ((n, blueprint.read(n).to(device.torch, dtype)) for n in blueprint.shapes))
 

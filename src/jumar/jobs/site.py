@@ -2,23 +2,35 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from jumar.errors import InputError, missing_extra
 from jumar.models.hub import locate
-from jumar.parallel.placement import Engine, Placement
+from jumar.parallel.placement import Engine, Placement, Stationed
 from jumar.recipe.recipe import Recipe
 from jumar.rollout.stations.keeper import Desk, Posting
 
-_VLLM_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+VLLM_FAMILIES = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+)
 
 
 @dataclass(frozen=True)
 class Site:
     placement: Placement = Placement()  # noqa: RUF009
-    desk: Desk | None = None  # set where the launcher keeps the stations; else the first rank does, on its machine
+    # Set where the launcher keeps the stations. Else the first rank does, on its machine.
+    desks: dict[Stationed, Desk] = field(default_factory=dict)
 
 
 def choose_engine(recipe: Recipe, kind: str) -> Engine:
@@ -30,8 +42,8 @@ def choose_engine(recipe: Recipe, kind: str) -> Engine:
         fault = missing_extra("vLLM", "vllm")
     elif kind == "npu" and not find_spec("vllm_ascend"):
         fault = InputError("vLLM needs vllm-ascend on an NPU. `jumar docker build` makes an image with both.")
-    elif (family := _family(recipe)) and family not in _VLLM_FAMILIES:
-        fault = InputError(f"rollout.engine: vllm serves {', '.join(_VLLM_FAMILIES)}, not {family}. Set it to torch.")
+    elif (family := _family(recipe)) and family not in VLLM_FAMILIES:
+        fault = InputError(f"rollout.engine: vllm serves {', '.join(VLLM_FAMILIES)}, not {family}. Set it to torch.")
     if fault and asked == "vllm":
         raise fault
     return "torch" if fault else "vllm"
@@ -41,11 +53,17 @@ def engines_folder(recipe: Recipe) -> Path:
     return Path(recipe.output).expanduser().absolute() / "engines"
 
 
-def postings(recipe: Recipe, placement: Placement, kind: str) -> list[Posting]:
+def vllm_memory_share(recipe: Recipe, sleeps: bool) -> float:
+    share: Any = recipe.rollout.vllm.get("gpu_memory_utilization", 0.8 if sleeps else 0.9)
+    return share
+
+
+def postings(recipe: Recipe, placement: Placement, kind: str, role: Stationed) -> list[Posting]:
     folder, deterministic = engines_folder(recipe), recipe.train.deterministic
+    name = "engine" if role == "sampler" else role
     return [
-        Posting(engine, kind, tuple(map(placement.local, devices)), deterministic, folder / f"engine-{engine}.log")
-        for engine, devices in enumerate(placement.engines)
+        Posting(engine, kind, tuple(map(placement.local, devices)), deterministic, folder / f"{name}-{engine}.log")
+        for engine, devices in enumerate(placement.stations[role])
     ]
 
 

@@ -9,6 +9,7 @@ from jumar.devices import ascend_env
 from jumar.errors import InputError, missing_extra
 from jumar.jobs.site import Site, choose_engine
 from jumar.launch.place import Place, find_place, under_torchrun
+from jumar.launch.work import Work
 from jumar.parallel.layout import check_layout
 from jumar.parallel.placement import Placement, place_roles
 from jumar.recipe.recipe import Recipe
@@ -26,12 +27,13 @@ def start_method(kind: str) -> str:
     return "fork" if kind == "cpu" and sys.platform == "linux" else "spawn"
 
 
-def launch_training(recipe: Recipe) -> None:
+def launch_training(recipe: Recipe, work: Work | None = None) -> None:
+    """Each rank trains, or else does `work`, which must be picklable."""
     if recipe.launch.ray is not False and os.environ.get("RAY_ADDRESS") and not under_torchrun(os.environ):
         _require_ray()
         from jumar.launch.ray.cluster import join_and_train
 
-        return join_and_train(recipe, os.environ["RAY_ADDRESS"])
+        return join_and_train(recipe, os.environ["RAY_ADDRESS"], work)
     environment = device_environment(recipe)
 
     from jumar.devices.pick import device_kind
@@ -44,7 +46,7 @@ def launch_training(recipe: Recipe) -> None:
     if _needs_ray(recipe, place, placement):
         from jumar.launch.ray.cluster import form_and_train
 
-        return form_and_train(recipe, kind.kind, place, placement)
+        return form_and_train(recipe, kind.kind, place, placement, work)
     if not place.master:
         place = replace(place, ranks=len(placement.trainer), ranks_on_host=len(placement.trainer))
 
@@ -52,12 +54,13 @@ def launch_training(recipe: Recipe) -> None:
     from jumar.launch.rank import open_device
     from jumar.launch.supervisor import supervise
     from jumar.parallel.mesh import build_mesh
+    from jumar.runs.pulse import Pulse
     from jumar.types import Alone
 
     if place.size == 1 and not recipe.launch.restarts:
         mesh = build_mesh(open_device(recipe, place.first_device + placement.trainer[0]), Alone(), recipe.parallel)
-        return train(recipe, mesh, environment, site=Site(placement))
-    return supervise(recipe, place, environment, Site(placement), start_method(kind.kind))
+        return (work or train)(recipe, mesh, environment, Pulse(), Site(placement))
+    return supervise(recipe, place, environment, Site(placement), start_method(kind.kind), work)
 
 
 def _needs_ray(recipe: Recipe, place: Place, placement: Placement) -> bool:

@@ -27,6 +27,7 @@ from jumar.launch.agreement import check_agreement
 from jumar.launch.nodes import connect, interface_towards
 from jumar.launch.place import Place
 from jumar.launch.verdict import Verdict
+from jumar.launch.work import Work
 from jumar.parallel.group import check_collective, join_group
 from jumar.parallel.mesh import build_mesh
 from jumar.parallel.peers import FailedElsewhere
@@ -48,6 +49,7 @@ class Assignment:
     meeting: Path  # a private folder, where the ranks of a one-node job meet
     environment: dict[str, str]
     site: Site
+    work: Work | None = None  # in place of training
 
     @property
     def device_index(self) -> int:
@@ -124,7 +126,7 @@ def _train(assignment: Assignment, pulse: Pulse) -> None:
         check_collective(device, peers)
     with pulse.patient():
         mesh = build_mesh(device, peers, recipe.parallel)
-    train(recipe, mesh, assignment.environment, pulse, assignment.site)
+    (assignment.work or train)(recipe, mesh, assignment.environment, pulse, assignment.site)
 
 
 def _set_environment(assignment: Assignment) -> None:

@@ -18,6 +18,7 @@ from jumar.launch.place import Place
 from jumar.launch.processes import Rank, RankProcess, wait_for_news
 from jumar.launch.rank import Assignment
 from jumar.launch.verdict import STOPPED, Crash, RankState, Verdict, judge
+from jumar.launch.work import Work
 from jumar.recipe.recipe import Recipe
 from jumar.runs.folder import RunFolder
 from jumar.runs.signals import StopRequest, show_cursor
@@ -30,14 +31,15 @@ _POLL_SECONDS = 0.25
 Start = Callable[[int, ExitStack], tuple[Sequence[Rank], Callable[[float], None]]]
 
 
-def supervise(recipe: Recipe, place: Place, environment: dict[str, str], site: Site, start_method: str) -> None:
+def supervise(
+    recipe: Recipe, place: Place, environment: dict[str, str], site: Site, start_method: str, work: Work | None = None
+) -> None:
     def start(attempt: int, cleanup: ExitStack) -> tuple[Sequence[Rank], Callable[[float], None]]:
         meeting = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="jumar-")))
         cleanup.callback(_end, processes := list[RankProcess]())
         for rank in place.own_ranks:
-            processes.append(
-                RankProcess(Assignment(recipe, place, rank, attempt, meeting, environment, site), start_method)
-            )
+            assignment = Assignment(recipe, place, rank, attempt, meeting, environment, site, work)
+            processes.append(RankProcess(assignment, start_method))
         return processes, partial(wait_for_news, processes)
 
     oversee(recipe, place, start)

@@ -6,9 +6,11 @@ from itertools import groupby
 from typing import Literal
 
 from jumar.errors import InputError
+from jumar.recipe.placement import PlacementOptions
 from jumar.recipe.recipe import Recipe
 
 Engine = Literal["torch", "vllm"]
+Stationed = Literal["sampler", "judge", "reference"]  # the roles that can have processes of their own
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,18 @@ class Placement:
     engines: tuple[tuple[int, ...], ...] = ()  # each one's devices; none where the ranks sample themselves
     engine: Engine = "torch"
     per_node: int = 1
+    judges: tuple[int, ...] = ()  # devices that each hold a copy; none where the role is with the trainer
+    references: tuple[int, ...] = ()
+
+    @property
+    def stations(self) -> dict[Stationed, tuple[tuple[int, ...], ...]]:
+        """The devices of each process, for the roles that have any."""
+        found: dict[Stationed, tuple[tuple[int, ...], ...]] = {
+            "sampler": self.engines,
+            "judge": tuple(zip(self.judges)),
+            "reference": tuple(zip(self.references)),
+        }
+        return {role: devices for role, devices in found.items() if devices}
 
     def shares(self, engine: int) -> bool:
         """Whether it takes turns with the trainer."""
@@ -37,12 +51,14 @@ class Placement:
         return device % self.per_node
 
     def table(self) -> list[str]:
-        rows = [f"trainer: devices {_spans(self.trainer)}, {len(self.trainer)} rank(s)"]
+        rows = [f"trainer: devices {spans(self.trainer)}, {len(self.trainer)} rank(s)"]
         if self.engines:
-            devices = _spans(tuple(device for engine in self.engines for device in engine))
+            devices = spans(tuple(device for engine in self.engines for device in engine))
             turns = "taking turns with" if any(map(self.shares, range(len(self.engines)))) else "apart from"
             engines = f"{len(self.engines)} {self.engine} engine(s) of {len(self.engines[0])} device(s)"
             rows.append(f"sampler: devices {devices}, {engines}, {turns} the trainer")
+        for role, ids in (("judge", self.judges), ("reference", self.references)):
+            rows += [f"{role}: devices {spans(ids)}, a whole copy on each"] * bool(ids)
         return rows
 
 
@@ -53,42 +69,87 @@ def place_roles(recipe: Recipe, kind: str, engine: Engine, nodes: int, total: in
         raise InputError(f"placement.sampler is set, but task: {recipe.task} samples nothing.")
     if recipe.is_rl and engine == "torch" and rollout.tensor_parallel > 1:
         raise InputError("rollout.tensor_parallel needs rollout.engine: vllm. The built-in sampler uses one device.")
-    trainer, sampler = options.trainer, options.sampler
+    sampler = options.sampler
     if kind == "cpu" and recipe.parallel.devices == "auto":
-        total = max(total, max(trainer or [len(sampler or ())]) + 1, max(sampler or [0]) + 1)
-    for role, ids in (("trainer", trainer), ("sampler", sampler)):
+        highest = max((max(ids) for _, ids in options if ids), default=0)
+        total = max(total, highest + 1, 0 if options.trainer else len(sampler or ()) + 1)
+    _check_ids(options, total)
+    trainer = _trainer(options, total)
+    judges, references = _apart(recipe, trainer)
+    if kind == "cpu" and not sampler and recipe.is_rl and rollout.max_staleness:
+        sampler, total = list(range(total, total + rollout.tensor_parallel)), total + rollout.tensor_parallel
+    width = -(-total // nodes)
+    sampler = sorted(sampler or trainer)
+    if recipe.is_rl and rollout.max_staleness and (both := sorted(set(trainer) & set(sampler))):
+        raise InputError(
+            f"rollout.max_staleness lets sampling overlap training, but both are on device {both[0]}, where they "
+            "take turns. Give placement.sampler devices of its own."
+        )
+    in_ranks = not recipe.is_rl or (engine == "torch" and sampler == trainer)
+    engines = () if in_ranks else _engines(sampler, rollout.tensor_parallel, width)
+    return Placement(tuple(trainer), engines, engine, width, judges, references)
+
+
+def place_samplers(recipe: Recipe, kind: str, engine: Engine, count: int) -> Placement:
+    """On one machine with `count` devices and no trainer. Device 0 reads the weights, and samples or sends them."""
+    options, size, devices = recipe.placement, recipe.rollout.tensor_parallel, recipe.parallel.devices
+    judges, ids = sorted(set(options.judge or ())), [0]
+    if 0 in judges or set(judges) & set(options.trainer or ()):
+        judges = []
+    if engine == "vllm":
+        ids = options.sampler or list(range(max(count, size) if devices == "auto" else devices))
+        ids = sorted(set(ids) - set(judges)) or [0]
+    highest = max(ids + judges)
+    if kind != "cpu" and highest >= count:
+        raise InputError(
+            f"`jumar rollout` runs on this machine's {count} device(s), and the recipe wants device {highest}. "
+            "Change placement, parallel.devices or rollout.tensor_parallel."
+        )
+    engines = _engines(ids, size, highest + 1) if engine == "vllm" else ()
+    return Placement((0,), engines, engine, highest + 1, tuple(judges))
+
+
+def _check_ids(options: PlacementOptions, total: int) -> None:
+    for role, ids in options:
         if ids and max(ids) >= total:
             raise InputError(
                 f"placement.{role} names device {max(ids)}, but the job has {total}, from 0 (parallel.devices)."
             )
         if ids and (repeated := Counter(ids).most_common(1)[0])[1] > 1:
             raise InputError(f"placement.{role} names device {repeated[0]} twice.")
-    if not (trainer := trainer or sorted(set(range(total)) - set(sampler or ()))):
+
+
+def _trainer(options: PlacementOptions, total: int) -> list[int]:
+    if options.trainer:
+        return sorted(options.trainer)
+    if not (left := set(range(total)) - set(options.sampler or ())):
         raise InputError("placement.sampler takes every device. To share them, leave it unset; else name fewer.")
-    if kind == "cpu" and not sampler and recipe.is_rl and rollout.max_staleness:
-        sampler, total = list(range(total, total + rollout.tensor_parallel)), total + rollout.tensor_parallel
-    width = -(-total // nodes)
-    trainer, sampler = sorted(trainer), sorted(sampler or trainer)
-    if recipe.is_rl and rollout.max_staleness and (both := sorted(set(trainer) & set(sampler))):
-        raise InputError(
-            f"rollout.max_staleness lets sampling overlap training, but both are on device {both[0]}, where they "
-            "take turns. Give placement.sampler devices of its own."
-        )
-    if not recipe.is_rl or (engine == "torch" and sampler == trainer):
-        return Placement(tuple(trainer), (), engine, width)
-    return Placement(tuple(trainer), _engines(sampler, rollout.tensor_parallel, width), engine, width)
+    for ids in (options.judge, options.reference):
+        left = left - set(ids or ()) or left  # a role that names all that are left shares them
+    return sorted(left)
 
 
-def place_samplers(recipe: Recipe, kind: str, count: int) -> Placement:
-    """vLLM on one machine with `count` devices, where there is no trainer and device 0 sends the weights."""
-    size, devices = recipe.rollout.tensor_parallel, recipe.parallel.devices
-    ids = sorted(set(recipe.placement.sampler or range(max(count, size) if devices == "auto" else devices)))
-    if kind != "cpu" and ids[-1] >= count:
-        raise InputError(
-            f"`jumar rollout` runs on this machine's {count} device(s), and the recipe wants device {ids[-1]}. "
-            "Change placement.sampler, parallel.devices or rollout.tensor_parallel."
-        )
-    return Placement((0,), _engines(ids, size, ids[-1] + 1), "vllm", ids[-1] + 1)
+def _apart(recipe: Recipe, trainer: list[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The devices that the judge and the reference have to themselves."""
+    options, trainers = recipe.placement, f"the trainer's devices ({spans(tuple(trainer))})"
+    if options.critic and sorted(options.critic) != trainer:
+        raise InputError(f"placement.critic can only name {trainers}, over which the critic is sharded.")
+    judges = [] if set(options.judge or ()) <= set(trainer) else options.judge or []
+    references = [] if sorted(options.reference or trainer) == trainer else options.reference or []
+    if judges and not recipe.is_rl:
+        raise InputError(f"placement.judge is set, but task: {recipe.task} grades nothing.")
+    if references and not (recipe.is_rl and recipe.algorithm.kl):
+        raise InputError(f"placement.reference can only name {trainers}, unless the task is RL with algorithm.kl.")
+    others = {"trainer": trainer, "sampler": options.sampler or []}
+    for role, ids, shared in (("judge", judges, "some of"), ("reference", references, "all of")):
+        for other, theirs in others.items():
+            if both := sorted(set(ids) & set(theirs)):
+                raise InputError(
+                    f"placement.{role} names device {both[0]}, which the {other} has. "
+                    f"Name only devices of its own, or {shared} {trainers}."
+                )
+        others[role] = ids
+    return tuple(sorted(judges)), tuple(sorted(references))
 
 
 def _engines(devices: list[int], size: int, per_node: int) -> tuple[tuple[int, ...], ...]:
@@ -103,6 +164,6 @@ def _engines(devices: list[int], size: int, per_node: int) -> tuple[tuple[int, .
     return tuple(engines)
 
 
-def _spans(ids: tuple[int, ...]) -> str:
+def spans(ids: tuple[int, ...]) -> str:
     runs = ([id for _, id in run] for _, run in groupby(enumerate(ids), lambda pair: pair[1] - pair[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,7 +1,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from jumar.recipe.section import Section
 
@@ -30,15 +30,12 @@ class PlacementOptions(Section):
     """Device ids run through the whole job: with 8 a node, 8 is the second node's first."""
 
     trainer: DeviceIds | None = None
-    """Unset, every device that the sampler does not name. The reference and the critic are here too."""
+    """Unset, every device that no other role has to itself."""
     sampler: DeviceIds | None = None
     """Unset, the trainer's devices, on which the two take turns."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_these_roles(cls, given: Any) -> Any:
-        for role in ("reference", "critic", "judge"):
-            if isinstance(given, dict) and role in given:
-                remote = " To give it devices, serve it and set the reward's url." * (role == "judge")
-                raise ValueError(f"the {role} can't be placed: it runs on the trainer's devices.{remote}".rstrip("."))
-        return given
+    reference: DeviceIds | None = None
+    """Unset, sharded over the trainer's devices. In RL it may have devices of its own, each with a whole copy."""
+    critic: DeviceIds | None = None
+    """It is sharded over the trainer's devices, and this may only name them."""
+    judge: DeviceIds | None = None
+    """For a `judge` reward with no `url`. Unset, beside the first rank. Each device of its own holds a whole copy."""

@@ -16,6 +16,7 @@ _NOT_FOR_VLLM = {
     "is set by data.max_length": "max_model_len",
     "is set by rollout.tensor_parallel": "tensor_parallel_size",
     "follows from placement.sampler": "data_parallel_size enable_sleep_mode",
+    "follows from data.media": "mm_processor_kwargs limit_mm_per_prompt language_model_only video_pruning_rate",
     "is not supported": "pipeline_parallel_size distributed_executor_backend speculative_config",
     "follows from the sampling keys of rollout": "logprobs_mode generation_config override_generation_config",
     "would give the engine other weights than the trainer's": "quantization enable_lora",

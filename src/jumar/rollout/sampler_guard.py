@@ -6,9 +6,11 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from jumar.data.chat import ChatFormat
+from jumar.data.images import data_uri
 from jumar.errors import SaveAndStop
 from jumar.recipe.rollout import RolloutOptions
-from jumar.types import Completion, Request, Sample, Unit
+from jumar.types import Completion, Passage, Request, Sample, Unit
 
 # Mean absolute gaps of log-probabilities: about four times what rounding gives.
 _BY_PRECISION = {4: 0.005, 2: 0.08}
@@ -16,6 +18,8 @@ _ROUTING_FLIPS = 2.0  # rounding sends a few tokens to other experts
 _PROBES, _PROBE_TOKENS = 4, 16
 # Longer than a block of any engine's cache, and always the same, so that a stale cache would serve it.
 _PROBE_TEXT = " ".join(f"On day {day} they climbed {7 * day % 31} hills." for day in range(1, 21)) + " And then"
+_STRIPES = b"P6 96 64 255\n" + bytes(at * at // 97 % 256 for at in range(96 * 64 * 3))
+_PROBE_PICTURE = {"role": "user", "content": "<image>What is this?", "images": [data_uri(_STRIPES)]}
 
 _CAUSES = (
     "Likely causes, in order: the weights did not arrive, or changed in sleep; a prefix cache outlived an update; "
@@ -30,11 +34,15 @@ class SamplerGuard:
         by_rounding = _BY_PRECISION[itemsize] * (_ROUTING_FLIPS if has_experts else 1)
         self._limit = by_rounding if options.guard.max_gap == "auto" else options.guard.max_gap
 
-    def probes(self, encode: Callable[[str], list[int]], max_length: int) -> list[Request]:
+    def probes(self, chat: ChatFormat, sees: bool, max_length: int) -> list[Request]:
         """At temperature 1 and untruncated, where every engine's log-probabilities mean the same."""
         new = min(_PROBE_TOKENS, max_length // 2)
-        prompt = np.array(encode(_PROBE_TEXT)[-min(max_length - new, 200) :], np.int32)
-        return [Request(prompt, new, seed) for seed in range(_PROBES)]
+        text = chat.tokenizer.encode(_PROBE_TEXT, add_special_tokens=False)
+        prompts = [Passage(np.array(text[-min(max_length - new, 200) :], np.int32))]
+        shown = chat.opening([_PROBE_PICTURE]) if sees and chat.tokenizer.chat_template else None
+        if shown and len(shown.tokens) + new <= max_length:
+            prompts.append(shown)
+        return [Request(tokens, new, seed, media=media) for tokens, media in prompts for seed in range(_PROBES)]
 
     def check_weights(self, engine: int, step: int, sent: dict[str, object], held: dict[str, object]) -> None:
         if wrong := [part for part in sent | held if sent.get(part) != held.get(part)]:
@@ -79,4 +87,5 @@ class SamplerGuard:
 
 def _sample(request: Request, completion: Completion) -> Sample:
     tokens = np.concatenate([request.tokens, completion.tokens])
-    return Sample(tokens, np.arange(len(tokens)) >= len(request.tokens), origin="the sampler guard's probe")
+    sampled = np.arange(len(tokens)) >= len(request.tokens)
+    return Sample(tokens, sampled, origin="the sampler guard's probe", media=request.media)

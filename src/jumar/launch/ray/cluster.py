@@ -13,6 +13,7 @@ from jumar.jobs.site import choose_engine
 from jumar.launch.nodes import Nodes, address_towards, is_loopback
 from jumar.launch.place import Place
 from jumar.launch.ray.node import private_settings, ray_node
+from jumar.launch.work import Work
 from jumar.parallel.layout import check_layout
 from jumar.parallel.placement import Placement, place_roles
 from jumar.recipe.recipe import Recipe
@@ -22,7 +23,7 @@ _RESOURCES = {"npu": "NPU", "cuda": "GPU"}
 _TOKEN = "RAY_AUTH_TOKEN"
 
 
-def form_and_train(recipe: Recipe, kind: str, place: Place, placement: Placement) -> None:
+def form_and_train(recipe: Recipe, kind: str, place: Place, placement: Placement, work: Work | None) -> None:
     """Every node runs this. Node 0 is the head and drives the job; the others end with it, and with its status."""
     nodes, address = Nodes(place, recipe.launch.hang_seconds), address_towards(place.master)
     bundles = [_devices(kind, placement.per_node) | {f"jumar_node_{node}": 1} for node in range(place.nodes)]
@@ -38,7 +39,8 @@ def form_and_train(recipe: Recipe, kind: str, place: Place, placement: Placement
             cleanup.enter_context(_connected(head, settings | token, _node_ip_address=address))
             from jumar.launch.ray.job import run_job
 
-            run_job(recipe.model_copy(update={"device": kind}), placement, bundles, lambda: bool(nodes.read("stop")))
+            recipe = recipe.model_copy(update={"device": kind})
+            run_job(recipe, placement, bundles, lambda: bool(nodes.read("stop")), work)
             status, message = 0, ""
         except JumarError as error:
             status, message = error.exit_status, str(error)
@@ -49,7 +51,7 @@ def form_and_train(recipe: Recipe, kind: str, place: Place, placement: Placement
     return None
 
 
-def join_and_train(recipe: Recipe, address: str) -> None:
+def join_and_train(recipe: Recipe, address: str, work: Work | None) -> None:
     """The machine that runs this needs no device."""
     with _connected(address, private_settings(is_loopback(address.rpartition(":")[0]))) as ray:
         from jumar.launch.ray.job import run_job
@@ -68,7 +70,7 @@ def join_and_train(recipe: Recipe, address: str) -> None:
         placement = place_roles(recipe, kind, choose_engine(recipe, kind), nodes, total)
         check_layout(recipe.parallel, len(placement.trainer))
         bundles = [_devices(kind, placement.per_node) or {"CPU": 1}] * nodes
-        run_job(recipe.model_copy(update={"device": kind}), placement, bundles, lambda: False)
+        run_job(recipe.model_copy(update={"device": kind}), placement, bundles, lambda: False, work)
 
 
 def _follow(nodes: Nodes, address: str, resources: dict[str, int], settings: dict[str, str]) -> None:

@@ -1,8 +1,10 @@
 """The actor that holds a node's devices, and starts its ranks and stations as child processes."""
 
 import os
+import pickle
 import socket
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,8 @@ from jumar.rollout.stations.keeper import Desk, Keeper, Posting
 class Host:
     """It imports torch only once the device's variables are set."""
 
-    def __init__(self, recipe: Recipe, folder: str) -> None:
+    def __init__(self, recipe: Recipe, folder: str, work: bytes) -> None:
+        """`work` is pickled, since loading it may import torch."""
         if home := os.environ.pop(OWN_HOME, None):
             os.environ["HOME"] = home
         if Path(folder).is_dir():
@@ -26,6 +29,7 @@ class Host:
         if (visible := os.environ.get(ascend_env.VISIBLE)) and recipe.device == "npu":  # CANN wants them to rise
             os.environ[ascend_env.VISIBLE] = ",".join(sorted(visible.split(","), key=int))
         self._recipe, self._environment = recipe, device_environment(recipe)
+        self._work = pickle.loads(work)
         self._ranks: dict[int, Any] = {}
         self._keepers: list[Keeper] = []
         self._folder = tempfile.TemporaryDirectory(prefix="jumar-")
@@ -44,24 +48,32 @@ class Host:
             self._store = connect(Place(master=(address, port)), "", listener.detach())
         return port
 
-    def free_port(self, address: str) -> int:
+    def free_ports(self, address: str, count: int) -> list[int]:
         from jumar.rollout.stations.publisher import listen
 
-        with listen(address) as listener:
-            return listener.getsockname()[1]
+        with ExitStack() as held:
+            return [held.enter_context(listen(address)).getsockname()[1] for _ in range(count)]
 
-    def start(self, places: list[Place], attempt: int, site: Any, postings: list[Posting]) -> None:
+    def start(
+        self,
+        master: tuple[str, int],
+        places: list[Place],
+        attempt: int,
+        site: Any,
+        postings: list[tuple[Posting, Desk]],
+    ) -> None:
         from jumar.launch.nodes import interface_towards
         from jumar.launch.processes import RankProcess
         from jumar.launch.rank import Assignment
 
-        desk: Desk = site.desk
-        if interface := interface_towards((desk.address, desk.port)):
+        if interface := interface_towards(master):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         for place in places:
-            assignment = Assignment(self._recipe, place, place.node, attempt, Path(), self._environment, site)
+            assignment = Assignment(
+                self._recipe, place, place.node, attempt, Path(), self._environment, site, self._work
+            )
             self._ranks[place.node] = RankProcess(assignment, start_method(self._recipe.device))
-        self._keepers = [Keeper(posting, desk) for posting in postings]
+        self._keepers = [Keeper(posting, desk) for posting, desk in postings]
 
     def news(self) -> tuple[dict[int, RankState], list[str]]:
         """Each rank's state, and then what has been printed on either stream."""

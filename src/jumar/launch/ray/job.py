@@ -1,6 +1,7 @@
 """Runs a job on a Ray cluster that this process is connected to."""
 
 import logging
+import pickle
 import secrets
 import sys
 import time
@@ -20,6 +21,7 @@ from jumar.launch.processes import Rank
 from jumar.launch.ray.host import Host
 from jumar.launch.supervisor import oversee
 from jumar.launch.verdict import Crash, RankState
+from jumar.launch.work import Work
 from jumar.parallel.placement import Placement
 from jumar.recipe.recipe import Recipe
 from jumar.rollout.stations.keeper import Desk
@@ -27,14 +29,16 @@ from jumar.rollout.stations.keeper import Desk
 log = logging.getLogger(__name__)
 
 
-def run_job(recipe: Recipe, placement: Placement, bundles: list[dict[str, int]], stopping: Callable[[], bool]) -> None:
+def run_job(
+    recipe: Recipe, placement: Placement, bundles: list[dict[str, int]], stopping: Callable[[], bool], work: Work | None
+) -> None:
     """`bundles` has what to reserve on each node. `recipe.device` names a kind."""
     group = ray.util.placement_group([dict(bundle) for bundle in bundles], strategy="STRICT_SPREAD")
     try:
         if not group.wait(recipe.launch.hang_seconds):
             free = {name: amount for name, amount in ray.available_resources().items() if name in bundles[0]}
             raise JumarError(f"Ray has not found {len(bundles)} node(s) with {bundles[0]} free. In all it has {free}.")
-        hosts = [_host(recipe, group, index, bundle) for index, bundle in enumerate(bundles)]
+        hosts = [_host(recipe, work, group, index, bundle) for index, bundle in enumerate(bundles)]
         addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
         first = placement.node(placement.trainer[0])
         address = addresses[ray.util.placement_group_table(group)["bundles_to_node_id"][first]]
@@ -44,14 +48,14 @@ def run_job(recipe: Recipe, placement: Placement, bundles: list[dict[str, int]],
         ray.util.remove_placement_group(group)
 
 
-def _host(recipe: Recipe, group: Any, index: int, bundle: dict[str, int]) -> Any:
+def _host(recipe: Recipe, work: Work | None, group: Any, index: int, bundle: dict[str, int]) -> Any:
     actor: Any = ray.remote(Host)
     return actor.options(
         num_cpus=0,
         num_gpus=bundle.get("GPU", 0),
         resources={name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU")},
         scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-    ).remote(recipe, str(Path.cwd()))
+    ).remote(recipe, str(Path.cwd()), pickle.dumps(work))
 
 
 class _Hosts:
@@ -66,11 +70,10 @@ class _Hosts:
 
     def start(self, attempt: int, cleanup: ExitStack) -> tuple[Sequence[Rank], Callable[[float], None]]:
         placement, address = self._placement, self._master[0]
-        desk = Desk(address, self._get([self._first.free_port.remote(address)])[0], secrets.token_hex())
-        stations, nodes = (
-            postings(self._recipe, placement, self._recipe.device),
-            list(map(placement.node, placement.trainer)),
-        )
+        (ports,) = self._get([self._first.free_ports.remote(address, len(placement.stations))])
+        desks = [Desk(address, port, secrets.token_hex()) for port in ports]
+        site = Site(placement, dict(zip(placement.stations, desks, strict=True)))
+        nodes = list(map(placement.node, placement.trainer))
         places = [
             Place(1, rank, len(nodes), self._master, False, placement.local(device), nodes.count(nodes[rank]))
             for rank, device in enumerate(placement.trainer)
@@ -78,10 +81,14 @@ class _Hosts:
         cleanup.callback(self._end)
         starts = []
         for node, host in enumerate(self._hosts):
-            own = [posting for posting in stations if placement.node(placement.engines[posting.engine][0]) == node]
-            starts.append(
-                host.start.remote([p for p in places if nodes[p.node] == node], attempt, Site(placement, desk), own)
-            )
+            ranks = [place for place in places if nodes[place.node] == node]
+            stations = [
+                (posting, desk)
+                for role, desk in site.desks.items()
+                for posting in postings(self._recipe, placement, self._recipe.device, role)
+                if placement.node(placement.stations[role][posting.engine][0]) == node
+            ]
+            starts.append(host.start.remote(self._master, ranks, attempt, site, stations))
         self._get(starts)
         self._ranks = [_RemoteRank(rank, self._hosts[node], self._states) for rank, node in enumerate(nodes)]
         self._listen(0)

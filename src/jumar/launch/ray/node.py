@@ -69,7 +69,7 @@ def _serve(address: str, head: str | None, resources: dict[str, Any]) -> None:
         gcs_address=head,
         num_cpus=1,
         num_gpus=resources.pop("GPU", 0),
-        resources=resources,
+        resources=resources | {"TPU": 0},  # or, where it finds /dev/vfio, it asks Google's metadata service about them
         object_store_memory=_OBJECT_STORE_BYTES,
         include_dashboard=False,
         include_log_monitor=False,

@@ -44,7 +44,8 @@ def checksum(tensor: Tensor) -> Checksum:
 def by_layer(checksums: Iterable[tuple[str, Checksum]]) -> dict[str, Checksum]:
     totals: dict[str, Checksum] = {}
     for name, (plain, squared) in checksums:
-        part = f"layer {found[1]}" if (found := re.search(r"layers\.(\d+)\.", name)) else "the embedding, norm or head"
+        outside = "the vision tower" if "visual." in name else "the embedding, norm or head"
+        part = f"layer {found[1]}" if (found := re.search(r"layers\.(\d+)\.", name)) else outside
         before = totals.get(part, (0, 0))
         totals[part] = before[0] + plain, before[1] + squared
     return totals

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from jumar.devices.device import Device
-from jumar.models.blueprint import move_buffers
 from jumar.models.decoder import Decoder
+from jumar.models.plan import move_buffers
 from jumar.rollout.engine.engine import Engine, Limits
 from jumar.rollout.engine.sequence import Decode, Sequence
 from jumar.rollout.stations.buckets import Checksum, Manifest, by_layer, checksum
@@ -15,7 +15,7 @@ from jumar.rollout.stations.link import Inlet, Meeting
 
 class BuiltIn:
     def __init__(self, model: Decoder, device: Device, dtype: torch.dtype, limits: Limits, decode: Decode) -> None:
-        """`model` has its parameters on the meta device."""
+        """Where a trainer sends the weights, `model` has its parameters on the meta device."""
         self._model, self._device, self._dtype, self.decode = model.eval(), device, dtype, decode
         self._engine = Engine(model, limits)
         self._parameters = model.stock_parameters()

@@ -55,7 +55,9 @@ class _Line:
 class Pool:
     """Requests outlive a station: those that it left unanswered go to its successor."""
 
-    def __init__(self, listener: socket.socket, key: str, logs: list[Path], patience: float) -> None:
+    def __init__(self, listener: socket.socket, key: str, logs: list[Path], patience: float, title: str) -> None:
+        """`title` and a number name an engine in messages."""
+        self._title, self.size = title, len(logs)
         self._listener, self._key, self._logs, self._patience = listener, key.encode(), logs, patience
         self._arrivals = [queue.Queue[_Line]() for _ in logs]
         self._lines: dict[int, _Line] = {}  # of the engines that have started
@@ -66,7 +68,7 @@ class Pool:
 
     async def generate(self, request: Request) -> Completion:
         answer = asyncio.get_running_loop().create_future()
-        self._outboxes[request.route % len(self._logs)].put((request, answer))
+        self._outboxes[request.route % self.size].put((request, answer))
         return await answer
 
     def absent(self) -> list[int]:
@@ -77,24 +79,25 @@ class Pool:
             if isinstance(error, JumarError):
                 raise error
             self._losses[engine] += 1
-            what = f"Engine {engine} failed ({error})"
+            what = f"{self._title} {engine} failed ({error})"
             if self._losses[engine] >= LOSSES:
                 raise SaveAndStop(f"{what}, {LOSSES} times in one step. Its log is {self._logs[engine]}.")
             log.warning("%s. It starts again, and its requests are retried. Its log is %s.", what, self._logs[engine])
-        return [engine for engine in range(len(self._logs)) if engine not in self._lines]
+        return [engine for engine in range(self.size) if engine not in self._lines]
 
     def start(self, builds: dict[int, Callable[[], Any]], poll: Callable[[], None]) -> None:
         """Loading a model may take any time. `poll` is called meanwhile, and may raise."""
         lines = {}
         for engine, build in builds.items():
-            late = f"Engine {engine}'s process has not called in {self._patience:g} s. See {self._logs[engine]}."
+            late = f"{self._title} {engine} has not called in {self._patience:g} s. See {self._logs[engine]}."
             lines[engine] = _next(self._arrivals[engine], poll, self._patience, late)
             lines[engine].send(("start", build))
         for engine, line in lines.items():
             if _next(line.replies, poll) is _GONE:
                 if isinstance(line.error, JumarError):
                     raise line.error
-                raise JumarError(f"Engine {engine} could not start ({line.error}). Its log is {self._logs[engine]}.")
+                what = f"{self._title} {engine} could not start ({line.error})"
+                raise JumarError(f"{what}. Its log is {self._logs[engine]}.")
             with self._lock:
                 self._lines[engine] = line
                 line.send(("requests", [(number, request) for number, (request, _) in self._waiting[engine].items()]))
@@ -131,7 +134,7 @@ class Pool:
             raise EngineLost
 
     def forgive(self) -> None:
-        self._losses = [0] * len(self._logs)
+        self._losses = [0] * self.size
 
     @property
     def started(self) -> list[int]:

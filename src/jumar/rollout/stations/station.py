@@ -91,6 +91,10 @@ class Station:
             engine.add(sequence)
         return engine.checksums() if check else None, [sequence.completion() for sequence in trial]
 
+    def score(self, units: list[Any], temperature: float) -> Any:
+        """The one order of a station that holds a reference instead of an engine."""
+        return self._engine.score(units, temperature)  # type: ignore[attr-defined]
+
     def sleep(self) -> None:
         self._pause()
         self._engine.sleep()

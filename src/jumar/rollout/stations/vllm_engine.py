@@ -11,12 +11,14 @@ from jumar.errors import InputError, JumarError, did_you_mean
 from jumar.rollout.engine.sequence import Decode, Sequence
 from jumar.rollout.stations.buckets import Checksum, Manifest, by_layer
 from jumar.rollout.stations.link import Meeting
+from jumar.rollout.stations.vllm_media import engine_input
 
 TRANSFER = "jumar"
 
 
 class Vllm:
-    def __init__(self, options: dict[str, Any], kind: str, decode: Decode) -> None:
+    def __init__(self, options: dict[str, Any], kind: str, decode: Decode, fed: bool = True) -> None:
+        """Unless it is `fed` by a trainer, it reads the model's own weights."""
         known = {field.name for field in fields(EngineArgs)}
         if unknown := sorted(options.keys() - known):
             raise InputError(f"rollout.vllm: vLLM has no argument '{unknown[0]}'. {did_you_mean(unknown[0], known)}")
@@ -24,20 +26,16 @@ class Vllm:
         self._running: dict[str, Sequence] = {}
         self._names = map(str, count())
         self._asleep: list[str] = []
-        fixed = {
-            "load_format": "dummy",  # the trainer sends every weight
-            "skip_tokenizer_init": True,
-            "generation_config": "vllm",  # not the model's own sampling settings
+        feeding = {
+            "load_format": "dummy",
             "weight_transfer_config": {"backend": TRANSFER},
             "worker_extension_cls": "jumar.rollout.stations.vllm_worker.Extension",
         }
-        self._llm = LLM(**options, **fixed)
+        self._llm = LLM(**options, **(feeding if fed else {}), generation_config="vllm")  # not the model's own sampling
         self._engine = self._llm.llm_engine
 
     def add(self, sequence: Sequence) -> None:
         request, name = sequence.request, next(self._names)
-        if request.media:
-            raise InputError("Images and videos need the built-in sampler. Set rollout.engine: torch.")
         settings = SamplingParams(
             max_tokens=request.max_new_tokens,
             seed=request.seed,
@@ -50,7 +48,7 @@ class Vllm:
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
-        self._engine.add_request(name, {"prompt_token_ids": request.tokens.tolist()}, settings)
+        self._engine.add_request(name, engine_input(request), settings)
         self._running[name] = sequence
 
     def step(self) -> list[Sequence]:
@@ -71,6 +69,7 @@ class Vllm:
     def forget(self) -> None:
         self._engine.abort_request(list(self._running))
         self._running.clear()
+        self._engine.reset_encoder_cache()  # what the vision tower made of each picture
         if not self._llm.reset_prefix_cache():
             raise JumarError(
                 "vLLM refused to reset its prefix cache, and would go on with what the old weights computed. "

@@ -62,11 +62,15 @@ class Extension:
     def note_parameters(self) -> None:
         self._noted = dict(self.get_model().named_parameters())
 
+    @torch.inference_mode()
     def restore_parameters(self) -> None:
         """Waking on Ascend swaps two axes of the experts' weights, and an update would then swap them once more."""
         for name, parameter in self._noted.items():
             owner, _, key = name.rpartition(".")
             setattr(self.get_model().get_submodule(owner), key, parameter)
+        # Qwen3-VL adds these to every token, trusting them to be zero. Sleep has lost their contents.
+        for features in getattr(self.get_model(), "deepstack_input_embeds", ()):
+            features.zero_()
 
     def release_memory(self) -> None:
         self.weight_transfer_engine.device.release_memory()

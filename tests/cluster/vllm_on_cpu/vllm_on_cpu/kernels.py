@@ -1,9 +1,13 @@
-"""Paged attention and experts. The experts' weights lie transposed, as they do on Ascend."""
+"""Paged attention, the delta rule and experts. The experts' weights lie transposed, as they do on Ascend."""
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import conv1d, scaled_dot_product_attention, silu, softplus
 from vllm import _custom_ops as ops
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+from vllm.utils.torch_utils import _resolve_layer_name
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 
@@ -42,7 +46,36 @@ def run_experts(self, layer, x, weights, chosen, *_):
     return torch.einsum("tki,tkih,tk->th", silu(gate) * up, layer.w2_weight[chosen], weights.to(x.dtype))
 
 
+def delta_rule(mixed, b, a, output, name):
+    """Token by token, in each request's slot of the cache."""
+    context, name = get_forward_context(), _resolve_layer_name(name)
+    if context.attn_metadata is None:
+        return
+    layer = context.no_compile_layers[name]
+    batch, (windows, states) = context.attn_metadata[layer.prefix], layer.kv_cache
+    windows = windows if is_conv_state_dim_first() else windows.mT
+    decays, rates = (-layer.A_log.exp() * softplus(a + layer.dt_bias)).exp(), b.sigmoid()
+    starts, keys = batch.non_spec_query_start_loc.tolist(), layer.key_dim // layer.tp_size
+    for row, slot in enumerate(batch.non_spec_state_indices_tensor.tolist()):
+        window, state = windows[slot], states[slot]
+        if batch.has_initial_state is not None and not batch.has_initial_state[row]:
+            window.zero_()
+            state.zero_()
+        seen = torch.cat([window, mixed[starts[row] : starts[row + 1]].T], 1)
+        window.copy_(seen[:, -window.shape[1] :])
+        convolved = silu(conv1d(seen, layer.conv1d.weight, groups=len(seen))).T
+        q, k = (part.unflatten(1, (-1, layer.head_k_dim)) for part in convolved[:, : 2 * keys].chunk(2, 1))
+        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+        q, k = (x.repeat_interleave(len(state) // x.shape[1], 1)[..., None] for x in (q, k))
+        v = convolved[:, 2 * keys :].unflatten(1, (-1, layer.head_v_dim, 1))
+        for at, token in enumerate(range(starts[row], starts[row + 1])):
+            state *= decays[token, :, None, None]
+            state += rates[token, :, None, None] * (v[at] - state @ k[at]) @ k[at].mT
+            output[token] = (state @ q[at])[..., 0] * layer.head_k_dim**-0.5
+
+
 def install():
+    torch.ops.vllm.cpu_gdn_attention_core, gdn_attention._CPU_GDN_ATTENTION_OPS_REGISTERED = delta_rule, True
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.compute_slot_mapping_kernel_impl = fill_slots
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None

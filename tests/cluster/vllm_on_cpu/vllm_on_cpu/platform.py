@@ -1,10 +1,21 @@
 from vllm.platforms.cpu import CpuPlatform
 
 
+def _cache_bytes(vllm_config):
+    """Small for a tiny model, since sleep scrambles all of it."""
+    return (8 if vllm_config.model_config.get_hidden_size() < 100 else 512) << 20
+
+
 class Platform(CpuPlatform):
     @classmethod
     def import_kernels(cls):
         pass
+
+    @classmethod
+    def pre_register_and_update(cls, parser=None):
+        from vllm.model_executor.models import registry
+
+        registry._run_in_subprocess = lambda inspect: inspect()  # it would import all of vLLM once more
 
     def is_sleep_mode_available(self):
         return True
@@ -19,4 +30,4 @@ class Platform(CpuPlatform):
         compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.NONE
         compilation.custom_ops = ["none"]
         super().check_and_update_config(vllm_config)
-        cache.block_size, cache.kv_cache_memory_bytes = 16, cache.kv_cache_memory_bytes or 512 << 20
+        cache.block_size, cache.kv_cache_memory_bytes = 16, cache.kv_cache_memory_bytes or _cache_bytes(vllm_config)

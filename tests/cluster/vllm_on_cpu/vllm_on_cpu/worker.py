@@ -15,9 +15,13 @@ class Worker(CPUWorker):
     def _maybe_get_memory_pool_context(self, tag):
         return torch.device("cpu")
 
+    @torch.inference_mode()
     def sleep(self, level=1):
-        for tensor in (*self.get_model().parameters(), *self.model_runner.kv_caches):
-            tensor.data.view(-1)[: 1 << 20].normal_()
+        model = self.get_model()
+        caches = [part for cache in self.model_runner.kv_caches for part in (cache if type(cache) is list else [cache])]
+        # Buffers are saved and restored, but no other tensor that was made with the model is.
+        for tensor in (*model.parameters(), *getattr(model, "deepstack_input_embeds", ()), *caches):
+            tensor.data.normal_()
 
     def wake_up(self, tags=None):
         if tags is None or "weights" in tags:
