@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jumar.learner.learner import Learner
 from jumar.objectives.objective import Objective
 from jumar.types import Metrics, Source
+
+Observer = Callable[[int], AbstractContextManager[Any]]
 
 
 @dataclass
@@ -18,24 +20,32 @@ class Step:
     last: bool
 
 
+class Observers(NamedTuple):
+    """Each is given the step's number, and is entered around that part of it."""
+
+    step: Observer = nullcontext
+    source: Observer = nullcontext
+    learner: Observer = nullcontext
+
+
 def run(
     source: Source,
     learner: Learner,
     objective: Objective,
     hooks: Sequence[Callable[[Step], None]],
-    done: int = 0,
-    observe: Callable[[int], AbstractContextManager[Any]] = lambda step: nullcontext(),
-    source_phase: str = "data",
+    done: int,
+    around: Observers,
 ) -> int:
     """Takes the steps after `done`, and returns the number of the last."""
     while done != learner.steps and not source.finished:
         done += 1
-        with observe(done):
+        with around.step(done):
             began = time.perf_counter()
             learner.meter.reset()
-            with learner.meter.phase(source_phase):
+            with around.source(done):
                 batch = source.batch(done)
-            metrics = learner.step(batch, objective, done)
+            with around.learner(done):
+                metrics = learner.step(batch, objective, done)
             metrics = {"step": done, **metrics, **batch.metrics, "seconds": time.perf_counter() - began}
         step = Step(done, metrics, last=done == learner.steps or source.finished)
         for hook in hooks:

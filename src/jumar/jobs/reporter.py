@@ -1,25 +1,32 @@
 """Shows and stores what a run measures. It lives on the first rank only."""
 
 import json
-from contextlib import ExitStack
+import platform
+from contextlib import ExitStack, suppress
+from importlib.metadata import PackageNotFoundError, version
 
+from jumar.errors import Interrupted, JumarError
 from jumar.jobs.task import Evaluation
 from jumar.recipe.load import to_yaml
 from jumar.recipe.recipe import Recipe
 from jumar.runs.folder import RunFolder
 from jumar.runs.progress import Display
+from jumar.runs.report.secrets import secrets_of
+from jumar.runs.report.write import end_run
 from jumar.runs.trackers import Trackers
 from jumar.types import Metrics
 
 
 class Reporter:
     def __init__(self, recipe: Recipe, folder: RunFolder, done: int, steps: int | None, cleanup: ExitStack) -> None:
-        self._folder = folder
+        self._folder, self._secrets = folder, secrets_of(recipe)
         folder.rewind(done)
         folder.write("recipe.yaml", to_yaml(recipe))
+        folder.amend({"versions": _versions(), "steps": steps, "ended": None})
         self._trackers = Trackers(recipe, folder.path, done)
         cleanup.callback(self._trackers.close)
         self.display = Display(done, steps)
+        cleanup.push(self._end)
         cleanup.callback(self.display.close)
 
     def step(self, number: int, metrics: Metrics) -> None:
@@ -44,3 +51,28 @@ class Reporter:
             metrics = json.loads(first_file.read_text()), json.loads(last_file.read_text())
             if all(metrics):  # an evaluation may be previews alone
                 self.display.before_and_after(metrics, (before, after))
+
+    def _end(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        stopped = isinstance(error, Interrupted | KeyboardInterrupt)
+        state = "finished" if error is None else "stopped" if stopped else "failed"
+        message = "" if error is None else str(error) if isinstance(error, JumarError) else repr(error)
+        if page := end_run(self._folder, state, message, self._secrets):
+            self.display.say(f"The report is in {page}")
+
+
+def _versions() -> dict[str, str]:
+    found = {}
+    for name in (
+        "jumar",
+        "torch",
+        "torch-npu",
+        "transformers",
+        "diffusers",
+        "peft",
+        "vllm",
+        "vllm-ascend",
+        "deepspeed",
+    ):
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found | {"python": platform.python_version()}

@@ -1,9 +1,8 @@
 """One rank's part in `jumar train`."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from jumar import loop
@@ -12,6 +11,7 @@ from jumar.jobs.export import export
 from jumar.jobs.gauges import Gauges
 from jumar.jobs.learners import build_learner
 from jumar.jobs.parts import Parts, build_parts
+from jumar.jobs.recorder import Recorder
 from jumar.jobs.reporter import Reporter
 from jumar.jobs.saver import Saver
 from jumar.jobs.site import Site
@@ -43,11 +43,11 @@ def train(
         parts = build_parts(context)
         job = _Job(context, parts, shared_log)
         if job.reporter:
-            versions = {name: version(name) for name in ("jumar", "torch", "transformers")}
-            machine = {"device": mesh.device.kind, "ranks": mesh.peers.size, "environment": environment or {}}
-            machine |= {"device_name": mesh.device.name(), "peak_tflops": job.gauges.peak_tflops}
-            machine["peak_source"] = job.gauges.peak_source
-            folder.describe("train", {"versions": versions, **machine, "kernels": parts.kernels})
+            machine = {"device": mesh.device.kind, "device_name": mesh.device.name(), "ranks": mesh.peers.size}
+            peak = {"peak_tflops": job.gauges.peak_tflops, "peak_source": job.gauges.peak_source}
+            folder.amend(
+                {"command": "train", **machine, **peak, "environment": environment or {}, "kernels": parts.kernels}
+            )
         # Until now a signal has cost no work. From here it waits, also while the job is closed.
         signals.enter_context(pulse.stop)
         job.run()
@@ -57,6 +57,7 @@ class _Job:
     def __init__(self, context: RunContext, parts: Parts, shared_log: SharedLog) -> None:
         self.context, self.shared_log, recipe = context, shared_log, context.recipe
         self.task, plans = parts.task, parts.plans
+        self.recorder = Recorder(context)
         self.saver = Saver(context, self.task, plans["policy"], parts.assets)
         checkpoint = self.saver.find_resume()
 
@@ -70,6 +71,7 @@ class _Job:
         if context.is_first:
             self.reporter = Reporter(recipe, context.folder, self.saver.step, self.task.steps, context.cleanup)
             self._announce(checkpoint)
+            self.recorder.check_steps(self.saver.step, self.task.steps)
 
     def run(self) -> None:
         task, saver, pulse = self.task, self.saver, self.context.pulse
@@ -79,8 +81,7 @@ class _Job:
             self._meet()
             with pulse.watched():
                 self._evaluate(saver.step, saver.step == self.task.steps or task.source.finished)
-                phase = "sample" if self.context.recipe.is_rl else "data"
-                loop.run(task.source, self.learner, task.objective, [self._after], saver.step, self._profiled, phase)
+                loop.run(task.source, self.learner, task.objective, [self._after], saver.step, self._observers())
         except (Interrupted, SaveAndStop) as stop:
             saver.save(self.learner)
             saver.checkpoints.wait()
@@ -90,6 +91,13 @@ class _Job:
         saver.checkpoints.wait()
         self.shared_log.exchange()
         self.context.mesh.peers.from_first(self._finish)
+
+    def _observers(self) -> loop.Observers:
+        return loop.Observers(
+            step=self.recorder.profiled,
+            source=lambda step: self.learner.meter.phase("sample" if self.context.recipe.is_rl else "data"),
+            learner=partial(self.recorder.probed, self.learner.trainees["policy"].backend.model),
+        )
 
     def _meet(self) -> None:
         """Follows work that may be slow on one rank, so that the others don't wait for it in a device collective."""
@@ -102,6 +110,8 @@ class _Job:
         if self.reporter:
             self.task.record(step.number)
             self.reporter.step(step.number, step.metrics)
+        if (profile := self.recorder.summarise(step.number)) and self.reporter:
+            self.reporter.display.say(profile.text())
         with self.context.pulse.patient(), self.gauges.between_steps("save"):
             self.saver.step_done(step.number, self.learner, step.last)
         self._meet()
@@ -118,17 +128,6 @@ class _Job:
             if self.reporter:
                 self.reporter.evaluation(step, result)
             self._meet()
-
-    @contextmanager
-    def _profiled(self, step: int) -> Iterator[None]:
-        context = self.context
-        with ExitStack() as profiling:
-            if step in context.recipe.profile.steps:
-                (traces := context.folder.path / "profile").mkdir(exist_ok=True)
-                trace = traces / f"step-{step}-rank-{context.mesh.peers.rank}.json"
-                profiling.enter_context(context.pulse.patient())  # writing a trace can take minutes
-                profiling.enter_context(context.mesh.device.profiler(trace, context.recipe.profile))
-            yield
 
     def _announce(self, resumed: Checkpoint | None) -> None:
         recipe, mesh = self.context.recipe, self.context.mesh

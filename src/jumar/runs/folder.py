@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import re
+import shutil
 import socket
 import time
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 from filelock import FileLock, Timeout
 
 from jumar.errors import InputError
@@ -27,13 +29,14 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metrics, self.checkpoints, self.model = path / "metrics.jsonl", path / "checkpoints", path / "model"
+        self.holder = path / ".holder"
 
     @contextmanager
     def claimed(self, command: str) -> Iterator[None]:
         """Holds the folder for this process. The system lets go of a dead one's lock."""
         self._check_ours(command)
         self.create()
-        lock, holder, handler = FileLock(self.path / ".lock", timeout=0), self.path / ".holder", _Notes(self)
+        lock, holder, handler = FileLock(self.path / ".lock", timeout=0), self.holder, _Notes(self)
         try:
             lock.acquire()
         except Timeout:
@@ -69,6 +72,32 @@ class RunFolder:
     def describe(self, command: str, facts: dict[str, Any]) -> None:
         self.write(MARKER, json.dumps({"format": FORMAT, "command": command, **facts}, indent=2))
 
+    def amend(self, facts: dict[str, Any]) -> None:
+        self.write(MARKER, json.dumps(self.facts() | facts, indent=2))
+
+    def facts(self) -> dict[str, Any]:
+        marker = self.path / MARKER
+        try:
+            facts = json.loads(marker.read_text(encoding="utf-8-sig"))
+            newer, _ = facts["format"] > FORMAT, facts["command"]
+        except OSError as error:
+            raise InputError(f"Can't read {marker}: {error.strerror}.") from None
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise InputError(f"{marker} was not written by Jumar, or is damaged.") from None
+        if newer:
+            raise InputError(f"{self.path} was written by a newer Jumar, and needs an upgrade.")
+        return facts
+
+    def is_running(self) -> bool:
+        """Not by the lock, since trying that could keep out a run that is starting."""
+        try:
+            holder = re.fullmatch(r"process (\d{1,9}) on (.*)", self.holder.read_text(errors="replace"))
+        except OSError:
+            return False
+        if holder and holder[2] == socket.gethostname() and int(holder[1]) != os.getpid():
+            return psutil.pid_exists(int(holder[1]))
+        return not self.facts().get("ended")
+
     def rewind(self, step: int) -> None:
         """Forgets what was logged after `step`, which is about to be done again."""
         kept = [line for line in self.read_lines(self.metrics.name) if line["step"] <= step]
@@ -76,7 +105,11 @@ class RunFolder:
         for file in [*self.path.glob("rollouts/step-*.jsonl"), *self.path.glob("evals/step-*")]:
             if (number := re.fullmatch(r"step-(\d+)", file.stem)) and (int(number[1]) > step or step == 0):
                 file.unlink()
+        for previews in self.path.glob("previews/step-*"):
+            if (number := re.fullmatch(r"step-(\d+)", previews.name)) and (int(number[1]) > step or step == 0):
+                shutil.rmtree(previews, ignore_errors=True)
         if step == 0:  # they may be another model's
+            (self.path / "profile.json").unlink(missing_ok=True)
             (self.path / "reference_scores.json").unlink(missing_ok=True)
 
     def log(self, metrics: dict[str, Any]) -> None:
@@ -102,11 +135,14 @@ class RunFolder:
         path = self.path / name
         path.parent.mkdir(exist_ok=True)
         partial = path.with_name(f".{path.name}.partial")
-        with partial.open("w", encoding="utf-8") as file:
-            file.writelines([text] if isinstance(text, str) else text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        try:
+            with partial.open("w", encoding="utf-8") as file:
+                file.writelines([text] if isinstance(text, str) else text)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def _unwritable(self, error: OSError) -> InputError:
         return InputError(f"Can't write to the output folder {self.path}: {error.strerror}.")
@@ -118,12 +154,9 @@ class RunFolder:
                 raise InputError(f"{self.path} is not a run folder, yet holds {taken[0]}. Set another output.")
             return
         try:
-            facts = json.loads(marker.read_text(encoding="utf-8"))
-            newer, made_by = facts["format"] > FORMAT, facts["command"]
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{marker} was not written by Jumar, or is damaged. Set another output.") from None
-        if newer:
-            raise InputError(f"{self.path} was written by a newer Jumar. Upgrade, or set another output.")
+            made_by = self.facts()["command"]
+        except InputError as error:
+            raise InputError(f"{error} Set another output.") from None
         if made_by == "train" != command:
             raise InputError(f"{self.path} holds a training run, which `jumar {command}` would overwrite. Set output.")
 

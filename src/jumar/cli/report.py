@@ -1,0 +1,46 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jumar.errors import InputError
+
+
+def report(
+    runs: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="RUN...", help="Run folders, to overlay; or a profiler's trace or folder, to summarise."
+        ),
+    ],
+    output: Annotated[Path | None, typer.Option(help="Unset, report.html in the first run's folder.")] = None,
+) -> None:
+    """Write a run's report as one offline page, and print its profile summary."""
+    from jumar.runs.folder import MARKER, RunFolder
+    from jumar.runs.profile.store import summaries_of_run, summaries_of_traces
+    from jumar.runs.report.contents import contents
+    from jumar.runs.report.secrets import Mask
+    from jumar.runs.report.write import NAME, write_page
+
+    if output and (output.is_dir() or output.suffix.lower() not in (".html", ".htm")):
+        raise InputError(f"--output must name an .html file, not {output}.")
+    pages = []
+    for path in {path.expanduser().resolve(): path.expanduser() for path in runs}.values():
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Name a run's folder, which is its recipe's `output`.")
+        if (path / MARKER).exists():
+            profiles = summaries_of_run(folder := RunFolder(path), unread_too=True)
+            pages.append(contents(folder, profiles, Mask()))
+            output = output or path / NAME
+        elif not (profiles := summaries_of_traces(path)):
+            raise InputError(f"{path} is not a run folder, since it has no {MARKER}, and it holds no trace.")
+        for summary in profiles:
+            print(summary.text(), end="\n\n")
+    if output and not pages:
+        raise InputError("A trace alone has a summary, but no page. Leave out --output.")
+    if output:
+        try:
+            write_page(pages, output)
+        except OSError as error:
+            raise InputError(f"Can't write {output}: {error.strerror}. Name another file with --output.") from None
+        print(f"The report is in {output}")

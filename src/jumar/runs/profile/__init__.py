@@ -1,0 +1,1 @@
+"""Reads what profilers record, and says where the time went."""

@@ -1,0 +1,141 @@
+// The headline figures, the curves and the evaluations.
+
+const TITLES = new Map(Object.entries({
+  reward: "Reward", success: "Success", accuracy: "Accuracy", loss: "Loss", margin: "Margin", kl: "KL",
+  entropy: "Entropy", grad_norm: "Gradient norm", reply_tokens: "Reply length", logprob_gap: "Sampler against trainer",
+  lr: "Learning rate", valid_actions: "Valid actions", turns: "Turns", cut_off: "Replies cut off",
+  policy_loss: "Policy loss", expert_load: "Busiest expert", tokens: "Tokens", computed_tokens: "Tokens computed",
+  tokens_per_second: "Tokens a second", mfu: "MFU", peak_memory_gib: "Peak memory, GiB", seconds: "Step time",
+}));
+const SPEED = ["tokens_per_second", "mfu", "peak_memory_gib", "seconds", "tokens", "computed_tokens"];
+const SHARE = /(^|\/)(success|accuracy|valid_actions|cut_off|clipped|mfu|unused_experts|pass@\d+)$/;
+
+const formatOf = (name) => (SHARE.test(name) ? percent : figure);
+const firstOf = (series, names) => names.find((name) => column(series, name));
+
+function seriesOf(name) {
+  const named = (run, what) => (runs.length > 1 ? `${run.name}, ${what}` : what);
+  const apart = (run) => (runs.length > 1 ? run.colour : colour(1));
+  return runs.flatMap((run) => [
+    { label: named(run, "training"), colour: run.colour, points: pointsOf(run.metrics, name) },
+    { label: named(run, "held out"), colour: apart(run), points: pointsOf(run.evals, name), heldOut: true },
+  ]).filter(({ points }) => points.length);
+}
+
+function curve(name) {
+  const series = seriesOf(name), format = formatOf(name);
+  if (!series.length) return null;
+  const marks = ["loss", "grad_norm"].includes(name) ? runs.flatMap((run) => run.metrics.not_finite) : [];
+  const chart = new Chart(series, { format, marks });
+  const toggle = (event) => {
+    event.target.setAttribute("aria-pressed", (chart.log = !chart.log));
+    chart.draw();
+  };
+  const positive = series.every(({ points }) => points.every(([, value]) => value > 0));
+  return h("div.card.curve", { "data-metric": name },
+    h("header",
+      h("h3", { title: name }, TITLES.get(name) ?? name),
+      TITLES.has(name) && TITLES.get(name).toLowerCase() !== name && h("code", name),
+      positive && h("button.quiet", { click: toggle, "aria-pressed": "false", title: "Logarithmic scale" }, "log"),
+      runs.length === 1 && h("b", format(series[0].points.at(-1)[1])),
+    ),
+    chart.node,
+  );
+}
+
+function curvesSection() {
+  const all = new Set(runs.flatMap((run) => [run.metrics, run.evals].flatMap((series) => Object.keys(series.values))));
+  const names = [...new Set([...TITLES.keys(), ...[...all].sort()])]
+    .filter((name) => all.has(name) && !SPEED.includes(name) && !/^(time\/|between\/|tflops$)/.test(name));
+  if (!names.length) return h("p.empty", "No step has finished yet.");
+  const valuesOf = (name) => seriesOf(name).flatMap(({ points }) => points.map(([, value]) => value));
+  const isFlat = (name) => !["loss", "reward"].includes(name) && new Set(valuesOf(name)).size === 1;
+  const flat = names.filter(isFlat), moving = names.filter((name) => !flat.includes(name));
+  const main = moving.filter((name) => !name.includes("/")), rest = moving.filter((name) => name.includes("/"));
+  return [
+    h("div.grid", main.map(curve)),
+    flat.length > 0 && h("p.flat", "Constant", flat.map((name) => h("span", h("code", name), formatOf(name)(valuesOf(name)[0])))),
+    rest.length > 0 && h("details", h("summary", `${rest.length} more, by domain, environment or model`), h("div.grid", rest.map(curve))),
+  ];
+}
+
+function curveControls() {
+  const longest = highest(runs.map((run) => run.metrics.steps.length)), windows = [1, 3, 5, 11, 21, 51, 101, 201, 501];
+  const offered = windows.filter((size) => size === 1 || size <= longest / 2);
+  view.smoothing = offered.findLast((size) => size <= longest / 40) ?? 1;
+  const reset = h("button", { hidden: "", click: () => setView({ range: null }) }, "Show all steps");
+  view.changed = () => (reset.hidden = !view.range);
+  const key = (kind, paint, text) => h("span.key", h(`i.${kind}`, { style: { color: paint } }), text);
+  return [
+    runs.map((run) => key("solid", run.colour, runs.length > 1 ? run.name : "training")),
+    runs.some((run) => run.evals.steps.length) && key("dashed", runs.length > 1 ? "var(--soft)" : colour(1), "held out"),
+    runs.some((run) => run.metrics.not_finite.length) && key("upright", "var(--bad)", "not finite"),
+    h("span.hint", "Drag to zoom"),
+    reset,
+    select("Smoothing", offered.map((size) => (size > 1 ? `Mean of ${size} steps` : "Every step")), offered.indexOf(view.smoothing),
+      (index) => setView({ smoothing: offered[index] })),
+  ];
+}
+
+function evaluationSection() {
+  const evaluated = runs.filter((run) => Object.keys(run.evals.values).length);
+  return evaluated.length > 0 && evaluated.map(({ evals, name, colour }) => {
+    const last = evals.steps.length - 1, count = Math.min(last + 1, 9);
+    const shown = Array.from({ length: count }, (_, place) => Math.round((place * last) / Math.max(count - 1, 1)));
+    const rows = Object.entries(evals.values).map(([metric, values]) => {
+      const format = formatOf(metric), change = known(values).at(-1) - known(values)[0];
+      const signed = change ? (change > 0 ? "+" : "") + format(change).replace("%", " points") : "–";
+      return [h("code", metric), ...shown.map((index) => format(values[index])), h("b", signed)];
+    });
+    const heads = ["Metric", ...shown.map((index) => `Step ${whole(evals.steps[index])}`), "Change"];
+    return h("div.card.numbers", runs.length > 1 && h("h3", swatch(colour), name), table(heads, rows));
+  });
+}
+
+// Each is [label, value, remark].
+function headlines({ metrics, evals, facts }) {
+  const values = (name) => known(column(metrics, name)), done = metrics.steps.at(-1) ?? 0, found = [];
+  const between = Object.keys(metrics.values).filter((name) => name.startsWith("between/")).flatMap(values);
+  const planned = typeof facts.steps === "number" && facts.steps !== done ? ` of ${whole(facts.steps)}` : "";
+  found.push(["Steps", whole(done) + planned, done > 0 && `in ${duration(sum(values("seconds")) + sum(between))}`]);
+  const held = firstOf(evals, ["success", "accuracy", "loss", "reward"]), own = firstOf(metrics, ["reward", "loss"]);
+  if (held) {
+    const points = pointsOf(evals, held), format = formatOf(held), [step, value] = points[0];
+    found.push([`Held-out ${held}`, format(points.at(-1)[1]), points.length > 1 && `from ${format(value)} at step ${whole(step)}`]);
+  }
+  if (own) {
+    const all = values(own), count = Math.ceil(all.length / 20), means = count > 1 ? `; means of ${whole(count)} steps` : "";
+    found.push([TITLES.get(own), figure(mean(all.slice(-count))), all.length > 1 && `from ${figure(mean(all.slice(0, count)))}${means}`]);
+  }
+  if (values("tokens_per_second").length) {
+    const saved = 1 - sum(values("computed_tokens")) / sum(values("tokens"));
+    const sharing = saved >= 0.005 ? `${percent(saved, 2)} saved by sharing` : "median of the steps";
+    found.push(["Tokens a second", figure(median(values("tokens_per_second"))), sharing]);
+    found.push(["MFU", percent(median(values("mfu"))), `of ${figure(facts.peak_tflops)} TFLOPS a device`]);
+    found.push(["Peak memory", `${figure(highest(values("peak_memory_gib")))} GiB`, "on the fullest device"]);
+  }
+  return found;
+}
+
+function stateOf({ ended }) {
+  const tone = new Map([["finished", "good"], ["failed", "bad"], ["running", "live"]]).get(ended.state) ?? "warn";
+  return h(`span.pill.${tone}`, asText(ended.state));
+}
+
+function overview() {
+  if (runs.length === 1) {
+    const [run] = runs, { recipe, facts } = run;
+    const machine = facts.device && `${asText(facts.ranks)} × ${asText(facts.device_name ?? facts.device)}`;
+    const about = [recipe.task, facts.command === "rollout" && "rollout only", recipe.model?.path, machine];
+    return [
+      h("div.title", h("h1", run.name), stateOf(run)),
+      h("p.about", about.filter(Boolean).map((text) => h("span", asText(text)))),
+      h("div.tiles", headlines(run).map(([label, value, remark]) => h("div.card", h("span", label), h("b", value), h("small", remark)))),
+    ];
+  }
+  const figures = runs.map((run) => new Map(headlines(run))), labels = [...new Set(figures.flatMap((own) => [...own.keys()]))];
+  const rows = runs.map((run, index) => [
+    h("b", swatch(run.colour), run.name), stateOf(run), ...labels.map((label) => figures[index].get(label) ?? "–"),
+  ]);
+  return [h("div.title", h("h1", `${runs.length} runs`)), h("div.card.numbers", table(["Run", "State", ...labels], rows))];
+}

@@ -1,0 +1,52 @@
+"""A report gets passed around, so whatever looks like a key is taken out of every text on it."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pydantic import SecretStr
+
+from jumar.recipe.load import public_fields
+from jumar.recipe.recipe import Recipe
+
+_SHORTEST = 8  # masking a shorter value would garble ordinary text
+_SECRET_VARIABLE = re.compile(r"(^|_)(API_?KEY|ACCESS_KEY|TOKEN|SECRET|PASSWORD|PASSWD)(_|$)")
+_SHAPES = (
+    r"(?<=://)[^/@\s]{1,512}(?=@)",
+    r"(?:(?<=[?&_-]key=)|(?<=apikey=)|(?<=token=)|(?<=secret=)|(?<=password=)|(?<=signature=)|(?<=Bearer ))[\w.~+/%-]{8,}",
+    r"\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,})",
+)
+
+
+class Mask:
+    def __init__(self, known: Iterable[str] = ()) -> None:
+        values = {*known, *(value.strip() for name, value in os.environ.items() if _is_secret(name, value))}
+        self._values = sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
+        self._shapes = re.compile("|".join(_SHAPES))
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, str):
+            for secret in self._values:
+                value = value.replace(secret, "***")
+            return self._shapes.sub("***", value)
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        return [self(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def secrets_of(recipe: Recipe) -> set[str]:
+    """What the recipe holds and its public form does not."""
+    return set(_texts(recipe.model_dump())) - set(_texts(public_fields(recipe)))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return bool(_SECRET_VARIABLE.search(name.upper())) and not value.startswith("/")  # some name a key's file
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str | SecretStr):
+        yield value if isinstance(value, str) else value.get_secret_value()
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
