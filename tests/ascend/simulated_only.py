@@ -8,6 +8,7 @@ import torch
 from jumar.devices.pick import pick_device
 from jumar.diagnose.kernel_checks import check_kernels
 from jumar.kernels.examples import Sizes
+from jumar.kernels.selection import EVERY
 from jumar.objectives.cross_entropy import CrossEntropy
 from jumar.parallel.mesh import Mesh
 from tests.ascend.test_acceptance import CHATS, SAMPLES, sft, train
@@ -76,5 +77,5 @@ def test_the_doctor_shows_a_wrong_kernel_among_the_right_ones(device, monkeypatc
     monkeypatch.setitem(npu_operators.STAND_INS, "npu_swiglu", lambda self, dim: self.chunk(2, dim)[0])
     findings = {finding.check: finding for finding in check_kernels()}
     assert findings.pop("swiglu").status == "fail"
-    assert len(findings) == 7
+    assert len(findings) == len(EVERY) - 1
     assert all(finding.status == "ok" and "ms against" in finding.detail for finding in findings.values())

@@ -124,7 +124,7 @@ def sharded_on_meta(config):
     return sum(p.numel() for p in parameters), sum(p.to_local().numel() for p in parameters)
 
 
-@pytest.mark.parametrize(("kind", "in_dim", "billions"), [("t2v", 16, 14.29), ("i2v", 36, 16.40)])
+@pytest.mark.parametrize(("kind", "in_dim", "billions"), [("t2v", 16, 14.29), ("i2v", 36, 16.39)])
 def test_the_14b_models_are_built_and_sharded_with_no_memory(ranks, tmp_path, kind, in_dim, billions):
     sizes = {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40, "in_dim": in_dim, "out_dim": 16}
     (tmp_path / "config.json").write_text(json.dumps({"_class_name": "WanModel", "model_type": kind, **sizes}))

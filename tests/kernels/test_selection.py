@@ -5,7 +5,7 @@ import torch
 
 from jumar.devices.cpu import Cpu
 from jumar.errors import InputError, JumarError
-from jumar.kernels.selection import DENSE, MOE, select_kernels
+from jumar.kernels.selection import DENSE, EVERY, MOE, select_kernels
 from jumar.kernels.swiglu import swiglu
 from jumar.recipe.kernels import KernelOptions
 from tests.support.npu_on_cpu import SIZES, trial_of, use_npu_kernels
@@ -89,7 +89,7 @@ def test_a_kernel_that_was_wrong_for_one_model_stays_off_when_another_is_loaded(
 
 
 def test_the_recipe_overrides_each_operator(caplog):
-    assert set(KernelOptions.model_fields) == {"default", *OPERATORS}
+    assert set(KernelOptions.model_fields) == {"default", *(operator.name for operator in EVERY)}
     assert replaced(rotary="reference") == {"rotary"}
     assert replaced(default="reference", swiglu="auto", rotary="fused") == set(OPERATORS) - {"swiglu", "rotary"}
     assert not caplog.records

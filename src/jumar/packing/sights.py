@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 from torch.distributed import ProcessGroup
+from torch.profiler import record_function
 
 from jumar.types import Media, MediaSpan, Medium
 
@@ -84,4 +85,5 @@ class Sights:
         self.route = Route(np.concatenate(outgoing), list(map(len, outgoing)), received, sources)
 
     def patches(self) -> Patches:
-        return np.concatenate([self._patches[span.medium].result()[span.frame] for span in self.own])
+        with record_function("jumar::data"):
+            return np.concatenate([self._patches[span.medium].result()[span.frame] for span in self.own])

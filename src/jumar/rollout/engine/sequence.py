@@ -51,6 +51,7 @@ class Sequence:
             request, self._earlier = self.request, self._written()
             prompt, seed = np.append(request.tokens, np.array(self.tokens, np.int32)), derive_seed(request.seed, count)
             self.request = replace(request, tokens=prompt, max_new_tokens=request.max_new_tokens - count, seed=seed)
+            self.identity, self.first_position = identity(prompt, request.media), self.first_position + count
             self.tokens, self.logprobs = [], []
 
     def _written(self) -> list[tuple[int, float, int | None]]:
