@@ -1,0 +1,1 @@
+"""Holds a recipe's numbers against a plain reference."""

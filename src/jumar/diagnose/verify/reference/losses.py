@@ -1,0 +1,111 @@
+"""Each task's loss, written out again from its definition, a sample at a time."""
+
+import inspect
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from jumar.recipe.algorithm import AlgorithmOptions, CorrectionOptions
+from jumar.recipe.recipe import Recipe
+from jumar.usercode import load_reference
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One sample's trained tokens."""
+
+    scores: Tensor  # log-probabilities, or a critic's values
+    entropy: Tensor
+    old: Tensor  # the scores before the update
+    frozen: Tensor  # the reference model's
+    given: dict[str, Tensor]  # advantage, return, rewarded and sampler_gap
+
+
+def plain_loss(recipe: Recipe, samples: list[Scored], critic: bool = False) -> Tensor:
+    if critic:
+        assert recipe.algorithm.critic
+        return _mean([_value_loss(sample, recipe.algorithm.critic.value_clip) for sample in samples])
+    if recipe.task == "dpo":
+        return _mean([_pair_loss(recipe, *samples[first : first + 2]) for first in range(0, len(samples), 2)])
+    if not recipe.is_rl:
+        own = recipe.objective
+        return torch.cat([_own(own, logprobs=sample.scores) if own else -sample.scores for sample in samples]).mean()
+    losses = [_policy_loss(recipe, sample) for sample in samples]
+    match recipe.algorithm.aggregate:
+        case "token_mean":
+            return torch.cat(losses).mean()
+        case "sample_mean":
+            return _mean([loss.mean() for loss in losses])
+        case "sample_sum":
+            return _mean([loss.sum() for loss in losses])
+    return _mean([loss.sum() for loss in losses]) / recipe.rollout.max_new_tokens
+
+
+def balance_loss(layers: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """Of one sample, from each router's probabilities and choices."""
+    probabilities, choices = (torch.cat(parts) for parts in zip(*layers, strict=True))
+    experts = probabilities.shape[1]
+    return experts * (probabilities.mean(0) * choices.flatten().bincount(minlength=experts) / len(choices)).sum()
+
+
+def _pair_loss(recipe: Recipe, *sides: Scored) -> Tensor:
+    chosen, rejected = ((side.scores - side.frozen).sum(0, keepdim=True) for side in sides)
+    if recipe.objective:
+        return _own(recipe.objective, chosen=chosen, rejected=rejected).sum()
+    beta, wrong, margin = recipe.dpo.beta, recipe.dpo.label_smoothing, (chosen - rejected).sum()
+    if recipe.dpo.loss == "ipo":
+        return (margin - 0.5 / beta) ** 2
+    return (1 - wrong) * softplus(-beta * margin) + wrong * softplus(beta * margin)
+
+
+def _value_loss(sample: Scored, clip: float | None) -> Tensor:
+    held = sample.old + (sample.scores - sample.old).clamp(-clip, clip) if clip else sample.scores
+    return 0.5 * torch.maximum(*((values - sample.given["return"]) ** 2 for values in (sample.scores, held))).mean()
+
+
+def _policy_loss(recipe: Recipe, sample: Scored) -> Tensor:
+    options, advantage = recipe.algorithm, sample.given["advantage"]
+    if recipe.objective:
+        loss = _own(recipe.objective, logprobs=sample.scores, old_logprobs=sample.old, advantages=advantage)
+    else:
+        loss = -_gain(options, sample)
+    if options.correction:
+        loss = loss * _importance(options.correction, sample.given["sampler_gap"])
+    if options.kl and options.kl.into == "loss":
+        gap = sample.scores - sample.frozen
+        estimates = {"k1": gap, "k2": gap**2 / 2, "abs": gap.abs()}
+        loss = loss + options.kl.weight * estimates.get(options.kl.estimator, ((-gap).exp() - 1 + gap).clamp(max=10))
+    return loss - options.entropy * sample.entropy
+
+
+def _gain(options: AlgorithmOptions, sample: Scored) -> Tensor:
+    advantage, moved = sample.given["advantage"], sample.scores - sample.old
+    moved = moved.mean().expand_as(moved) if options.ratio == "sequence" else moved
+    ratio, plain = moved.exp(), advantage * sample.scores
+    clipped, truncated = ratio.clamp(1 - options.clip_low, 1 + options.clip_high), ratio.detach().clamp(max=1)
+    rising, falling = ratio.clamp(max=1 + options.clip_high), ratio.clamp(1 - options.clip_low, options.dual_clip)
+    return {
+        "clip": advantage * torch.where(advantage < 0, falling, rising),
+        "plain": plain,
+        "tis": truncated * plain,
+        "topr": torch.where(sample.given["rewarded"] > 0, 1.0, truncated) * plain,
+        "cispo": clipped.detach() * plain,
+        "kimi": plain - options.kimi_tau * moved**2 / 2,
+    }[options.loss]
+
+
+def _importance(options: CorrectionOptions, gap: Tensor) -> Tensor:
+    ratio = {"token": gap, "sequence": gap.sum(), "geometric": gap.mean()}[options.level].exp()
+    low, high = options.keep or (0, torch.inf)
+    return torch.where((low <= ratio) & (ratio <= high), ratio.clamp(max=options.cap or torch.inf), 0.0)
+
+
+def _own(reference: str, **offered: Tensor) -> Tensor:
+    function = load_reference(reference)
+    return function(**{name: offered[name].float() for name in inspect.signature(function).parameters}).double()
+
+
+def _mean(values: list[Tensor]) -> Tensor:
+    return torch.stack(values).mean()

@@ -1,0 +1,141 @@
+"""The library's own model, loaded by the library, and its twin that shows what rounding alone does."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from jumar.diagnose.verify.sketch import Array, sketch
+from jumar.recipe.model import LoraOptions
+
+_JITTER = 2.0**-20  # the last few bits of a float32
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model that a trainer holds."""
+
+    folder: Path
+    config: Any
+    critic: bool
+    lora: LoraOptions | None
+    new_weights: Mapping[str, Tensor]
+    trained: frozenset[str]
+
+
+def load_stock(subject: Subject) -> Any:
+    video = subject.config.model_type == "wan"
+    model = _load_wan(subject.folder, subject.config) if video else load_language(subject.folder, subject.config)
+    if subject.critic:
+        model.lm_head = nn.Linear(model.lm_head.in_features, 1, bias=False)
+    if lora := subject.lora:
+        from peft import LoraConfig, inject_adapter_in_model
+
+        targets = sorted({name.partition(".lora_")[0] for name in subject.new_weights if ".lora_" in name})
+        alpha = 2 * lora.rank if lora.alpha is None else lora.alpha
+        inject_adapter_in_model(LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=targets), model)
+    for name, parameter in parameters_of(model).items():
+        parameter.requires_grad_(name in subject.trained)
+        if name in subject.new_weights:
+            parameter.data = subject.new_weights[name].clone()
+    return model.eval()
+
+
+def load_language(folder: Path, config: Any = None) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.utils import logging
+
+    config = copy.deepcopy(config) if config else AutoConfig.from_pretrained(folder)
+    auto = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+    verbosity = logging.get_verbosity()
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()  # it would list every weight of the layers that are cut off
+    try:
+        return auto.from_pretrained(
+            folder, config=config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def load_wan_export(folder: Path) -> Any:
+    from diffusers import WanTransformer3DModel
+
+    return WanTransformer3DModel.from_pretrained(folder)
+
+
+def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name.replace(".base_layer.", "."): parameter for name, parameter in model.named_parameters()}
+
+
+@torch.no_grad()
+def make_twin(model: nn.Module, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Changes the model in place, and returns the context to run it in."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        if dtype == torch.float32:
+            jitter = torch.empty_like(parameter).uniform_(1 - _JITTER, 1 + _JITTER, generator=generator)
+            parameter.data = jitter.mul_(parameter)
+        else:
+            parameter.data = parameter.to(dtype)
+    return nullcontext() if dtype == torch.float32 else _WideProducts()
+
+
+@contextmanager
+def summing_gradients(model: nn.Module, sketches: dict[str, Array]) -> Iterator[None]:
+    """Adds up the backward passes in float32, and leaves their sketches in the order in which they were first made."""
+    sums: dict[str, Tensor] = {}
+
+    def add(name: str, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        sums[name] = sums[name].add_(parameter.grad) if name in sums else parameter.grad.float()
+        parameter.grad = None
+
+    trained = {name: parameter for name, parameter in parameters_of(model).items() if parameter.requires_grad}
+    hooks = [parameter.register_post_accumulate_grad_hook(partial(add, name)) for name, parameter in trained.items()]
+    yield
+    for hook in hooks:
+        hook.remove()
+    sketches |= {name: sketch(total) for name, total in sums.items()}
+    sketches |= {name: sketch(torch.zeros_like(parameter)) for name, parameter in trained.items() if name not in sums}
+
+
+class _WideProducts(TorchDispatchMode):
+    """Multiplies bfloat16 in float32 and rounds the result, as accelerators do. Most CPUs are very slow at it."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if not (name in _PRODUCTS or name.startswith(_ATTENTION)) or args[0].dtype != torch.bfloat16:
+            return func(*args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs))
+        result = func(*args, **kwargs)
+        if name == _ATTENTION:  # its second output is float32 anyway
+            return result[0].bfloat16(), result[1]
+        return tree_map_only(Tensor, Tensor.bfloat16, result)
+
+
+def _load_wan(folder: Path, config: Any) -> Any:
+    from accelerate import init_empty_weights
+    from diffusers import WanTransformer3DModel
+    from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
+
+    with init_empty_weights():
+        model = WanTransformer3DModel(**asdict(config))
+    files = [safe_open(path, "pt") for path in sorted(folder.glob("diffusion_pytorch_model*.safetensors"))]
+    stored = {name: (file, name) for file in files for name in file.keys()}  # noqa: SIM118
+    if any(name.endswith("head.modulation") for name in stored):
+        stored = convert_wan_transformer_to_diffusers(stored)
+    weights = {name: stored[name][0].get_tensor(stored[name][1]).float() for name in model.state_dict()}
+    model.load_state_dict(weights, assign=True)
+    return model

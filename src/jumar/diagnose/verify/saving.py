@@ -1,0 +1,120 @@
+"""Checks that a checkpoint brings the job back, and that its export is the model that was trained."""
+
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from jumar.diagnose.verify.configured import whole
+from jumar.diagnose.verify.findings import Finding
+from jumar.diagnose.verify.judge import LEAST_NOISE, MARGIN
+from jumar.diagnose.verify.record import batch_arrays
+from jumar.diagnose.verify.reference.stock import Subject, load_language, load_stock, load_wan_export, parameters_of
+from jumar.diagnose.verify.sketch import Array, norm, sketch
+from jumar.diagnose.verify.trial import copied
+from jumar.jobs.export import export
+from jumar.jobs.saver import Saver
+from jumar.jobs.task import RunContext, Task
+from jumar.learner.checkpoint import Checkpoint
+from jumar.learner.learner import Learner
+from jumar.models.lora import is_adapter
+from jumar.types import Batch
+
+_WEIGHT = "policy/weight/"
+
+
+class Saved:
+    """The job as it was when it was saved. Every method is a collective."""
+
+    def __init__(self, context: RunContext, task: Task, learner: Learner, saver: Saver) -> None:
+        self._context, self._task, self._learner, self._saver = context, task, learner, saver
+        self._compute = learner.trainees["policy"].backend.dtype
+        asked = context.recipe.model.export_dtype
+        self._dtype = self._compute if asked == "auto" else getattr(torch, asked)
+        saver.step_done(1, learner, last=True)
+        saver.checkpoints.wait()
+        self._position, self._checksums = self._place(), self._sums()
+        self._sketches: dict[str, Array] = {}
+        self._adapters: dict[str, Tensor] = {}
+        for key, tensor in learner.state().items():
+            if key.startswith(_WEIGHT):
+                weight, name = whole(tensor, context.mesh.device.torch), key.removeprefix(_WEIGHT)
+                if context.is_first and is_adapter(name):
+                    self._adapters[name] = weight.to("cpu", torch.float32, copy=True)
+                elif context.is_first:
+                    self._sketches[name] = sketch(weight.to(self._dtype))
+
+    def check_resume(self, batch: Batch, following: Batch | None) -> list[Finding]:
+        """Takes a step, which changes everything, goes back, and takes it again. `following` came after the save."""
+        task, learner, context = self._task, self._learner, self._context
+        with context.pulse.watched():
+            straight = learner.step(copied(batch), task.objective, 2)
+        checkpoint = self._saver.find_resume()
+        assert checkpoint
+        learner.restore(checkpoint.fill)
+        changed = [key for key, checksum in self._sums().items() if checksum != self._checksums[key]]
+        changed = [key for theirs in context.mesh.peers.gather(changed) for key in theirs]
+        moved = self._place() != self._position or bool(following and _differ(following, task.source.batch(2)))
+        with context.pulse.watched():
+            resumed = learner.step(copied(batch), task.objective, 2)
+        error = max(abs(resumed[key] - straight[key]) / max(abs(straight[key]), 1e-3) for key in ("loss", "grad_norm"))
+        return [
+            Finding(
+                "resume",
+                "weights and optimiser state",
+                len(changed),
+                0,
+                f"{''.join(changed[:1])} is not as it was saved.",
+            ),
+            Finding("resume", "the place in the data", moved, 0, "Other rows would follow."),
+            # A device may add in another order each time.
+            Finding("resume", "the next step", error, MARGIN * LEAST_NOISE[self._compute], "It gives other numbers."),
+        ]
+
+    def check_export(self, subject: Subject) -> list[Finding]:
+        folder = self._context.folder.model
+        return self._context.mesh.peers.from_first(lambda: list(self._exported(subject, folder)))
+
+    @torch.no_grad()
+    def _exported(self, subject: Subject, folder: Path) -> Iterator[Finding]:
+        """As the library loads it."""
+        expected = self._expected(load_stock(subject), subject)
+        export(Checkpoint(self._saver.checkpoints.path(1)), folder)
+        model = load_wan_export(folder) if self._context.recipe.task == "diffusion" else load_language(folder)
+        found = dict(model.named_parameters()) | dict(model.named_buffers())
+        # Adding an adapter in another order can tip a few roundings.
+        limit = max(torch.finfo(self._dtype).eps / 8, 1e-5) if subject.lora else 1e-5
+        for name, wanted in expected.items():
+            error = norm(sketch(found[name]) - wanted) / (norm(wanted) or 1) if name in found else np.inf
+            yield Finding("export", name, error, limit, "The library loads other values than were trained.")
+
+    def _expected(self, first: Any, subject: Subject) -> dict[str, Array]:
+        """What was not trained is as the library first loaded it. Its buffers follow from the configuration."""
+        weights, expected = parameters_of(first) | self._adapters, {}
+        for name, weight in weights.items():
+            down, up = (weights.get(f"{name.removesuffix('weight')}lora_{side}.default.weight") for side in "AB")
+            if subject.lora and down is not None and up is not None:
+                weight = weight + subject.lora.scale * up @ down
+            if not is_adapter(name):
+                expected[name] = self._sketches[name] if name in self._sketches else sketch(weight.to(self._dtype))
+        return expected | {name: sketch(buffer) for name, buffer in first.named_buffers()}
+
+    def _place(self) -> str:
+        return repr((self._task.source.state(), self._task.objective.state()))
+
+    def _sums(self) -> dict[str, int]:
+        """Of this rank's part of each tensor."""
+        state = self._learner.state().items()
+        pieces = ((key, tensor.to_local() if isinstance(tensor, DTensor) else tensor) for key, tensor in state)
+        return {key: zlib.crc32(piece.detach().cpu().float().contiguous().numpy()) for key, piece in pieces}
+
+
+def _differ(one: Batch, other: Batch) -> bool:
+    ours, theirs = (batch_arrays(batch.samples) for batch in (one, other))
+    origins = [[sample.origin for sample in batch.samples] for batch in (one, other)]
+    return origins[0] != origins[1] or not all(np.array_equal(ours[key], theirs[key]) for key in ours)

@@ -1,0 +1,119 @@
+"""The recipe and the batch, as far as they must be changed to be checked. Each change that matters gets a note."""
+
+from dataclasses import replace
+from math import prod
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import BaseModel
+
+from jumar.errors import InputError
+from jumar.models.assets import load_config
+from jumar.models.blueprint import Blueprint
+from jumar.models.hub import locate
+from jumar.models.memory import Parameters
+from jumar.models.plan import Plan
+from jumar.models.wan.config import WanConfig
+from jumar.models.wan.folders import locate_transformer
+from jumar.recipe.algorithm import CorrectionOptions
+from jumar.recipe.diffusion import FRAME_STRIDE, PIXEL_STRIDE, PreviewOptions, width_and_height
+from jumar.recipe.recipe import Recipe
+from jumar.recipe.train import OptimizerOptions
+from jumar.types import Batch, Sample
+
+M = TypeVar("M", bound=BaseModel)
+
+# Neither depends on the machine, so that two machines check the same thing.
+MAX_TOKENS = 16_384
+MAX_BLOCK_BYTES = 16 << 30
+_KEPT_BYTES = 160  # for the backward pass, by the stock block, for each token and channel
+_LR = 1e-4
+_STAND_IN_ADVANTAGES = (1.0, -0.5, 0.25)
+
+
+def trial_recipe(recipe: Recipe, notes: list[str]) -> Recipe:
+    """A few steps of one update each, at a rate that shows, with nothing left out for being too easy or too hard."""
+    train = _with(recipe.train, steps=3, epochs=None)
+    model, algorithm = recipe.model, recipe.algorithm
+    if model.lora:
+        notes.append("The adapters start from small random values, since zeros would hide half of their gradients.")
+    if model.lora and model.lora.dropout:
+        model, train = _with(model, lora=_with(model.lora, dropout=0.0)), _with(train, share_prefixes=False)
+        notes.append("Dropout is off.")
+    if recipe.is_rl and algorithm.updates_again:
+        notes.append("The batch is one update.")
+    algorithm = _with(algorithm, minibatches=1, minibatch_size=None, passes=1)
+    algorithm = _with(algorithm, refills=0, difficulty=None, mask_cut_off=False)
+    if algorithm.critic:
+        algorithm = _with(algorithm, critic=_with(algorithm.critic, warmup_steps=0, lr=None))
+    if recipe.rollout.max_staleness and not algorithm.correction:
+        algorithm = _with(algorithm, correction=CorrectionOptions())
+    return _with(
+        recipe,
+        model=model,
+        train=train,
+        algorithm=algorithm,
+        data=_with(recipe.data, eval=None),
+        optimizer=OptimizerOptions(lr=_LR),
+        rollout=_with(recipe.rollout, max_staleness=0),
+        diffusion=_with(recipe.diffusion, preview=PreviewOptions()),
+    )
+
+
+def first_layers(recipe: Recipe, asked: int | None, notes: list[str]) -> tuple[Recipe, int]:
+    """The recipe with as many layers as were asked for, or else as the reference can hold; and that number."""
+    plan: Plan[Any]
+    if recipe.task == "diffusion":
+        from jumar.models.wan.blueprint import WanBlueprint
+
+        config = WanConfig.load(folder := locate_transformer(recipe.model), recipe.model.config)
+        plan, key, layers, width = (
+            WanBlueprint(folder, config, recipe.model),
+            "num_layers",
+            config.num_layers,
+            config.width,
+        )
+        pixels = max(prod(width_and_height(size)) for size in recipe.diffusion.sizes)
+        tokens, kinds = pixels // PIXEL_STRIDE**2 * (max(recipe.diffusion.frames) // FRAME_STRIDE + 1), []
+    else:
+        plan = Blueprint(folder := locate(recipe.model), load_config(folder, recipe.model), recipe.model)
+        text, key, tokens = plan.config.get_text_config(), "num_hidden_layers", recipe.data.max_length
+        layers, width, kinds = text.num_hidden_layers, text.hidden_size, getattr(text, "layer_types", None) or []
+    if asked and asked > layers:
+        raise InputError(f"--layers is {asked}, but {recipe.model.path} has {layers}.")
+    weights = max(block.count for block in Parameters.of(plan.shapes, ()).blocks)
+    fit = MAX_BLOCK_BYTES // (8 * weights + _KEPT_BYTES * tokens * width)
+    kept = asked or min(max(fit, 2, *(kinds.index(kind) + 1 for kind in kinds)), layers)  # one of each kind, at least
+    if kept == layers:
+        return recipe, layers
+    notes.append(f"The model is cut to the first {kept} of its {layers} layers; --layers sets the number.")
+    return _with(recipe, model=_with(recipe.model, config=recipe.model.config | {key: kept})), kept
+
+
+def first_units(batch: Batch, notes: list[str]) -> Batch:
+    """As many as the reference gets through in minutes; two at least, so that there is something to pack."""
+    ends = np.cumsum([sum(map(len, unit)) for unit in batch.units])
+    kept = Batch(batch.units[: max(int((ends <= MAX_TOKENS).sum()), 2)])
+    if len(kept.units) < len(batch.units):
+        notes.append(f"Only the first {len(kept.samples)} of the batch's {len(batch.samples)} samples are run.")
+    return kept
+
+
+def give_advantages(samples: list[Sample], notes: list[str]) -> None:
+    if not any(sample.columns["advantage"].any() for sample in samples):
+        notes.append("Every advantage was zero, and so would the gradients be. Made-up ones stand in.")
+        for number, sample in enumerate(samples):
+            stand_in = _STAND_IN_ADVANTAGES[number % len(_STAND_IN_ADVANTAGES)]
+            sample.columns["advantage"] = (stand_in * sample.trained).astype(np.float32)
+
+
+def copied(batch: Batch) -> Batch:
+    """An objective writes into its samples' columns."""
+    units: list[Any] = [
+        tuple(replace(s, columns=dict(s.columns)) if isinstance(s, Sample) else s for s in unit) for unit in batch.units
+    ]
+    return Batch(units)
+
+
+def _with(section: M, **changes: Any) -> M:
+    return section.model_copy(update=changes)
