@@ -8,11 +8,16 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from jumar.data.blocks import DataFile
+from jumar.data.formats import with_images_placed
 from jumar.data.rows import Cut, Overlong, Row, RowError, Unreadable
 from jumar.data.tally import EXAMPLES, Fault
 from jumar.errors import InputError
 
 Rows = list[Row | Unreadable]
+
+
+class Unwanted(Exception):
+    """The row is sound, but is not for this reader."""
 
 
 @dataclass
@@ -43,9 +48,9 @@ def batched(rows: Iterable[Row | Unreadable], size: float) -> Iterator[tuple[Row
 
 def encode_rows(rows: Rows, file: DataFile, encode: Callable[[Row], list[Any]]) -> Chunk:
     chunk, entry = Chunk(), file.entry
-    wanted = {column: _filter(values) for column, values in entry.where.items()}
+    is_wanted = row_filter(entry.where)
     for row in rows:
-        if isinstance(row, Row) and not all(fits(_spelled(row.get(column))) for column, fits in wanted.items()):
+        if isinstance(row, Row) and not is_wanted(row):
             chunk.counts["filtered"] += 1
             continue
         chunk.counts["read"] += 1
@@ -53,7 +58,11 @@ def encode_rows(rows: Rows, file: DataFile, encode: Callable[[Row], list[Any]]) 
             chunk.note("unreadable", file, row.origin, row.reason)
             continue
         try:
-            items = encode(Row({**row.fields, "domain": entry.domain}, row.origin) if entry.domain else row)
+            labelled = Row({**row.fields, "domain": entry.domain}, row.origin) if entry.domain else row
+            items = encode(with_images_placed(labelled, entry.image_place))
+        except Unwanted:
+            chunk.counts.update(read=-1, filtered=1)
+            continue
         except RowError as error:
             chunk.note("overlong" if isinstance(error, Overlong) else "unreadable", file, row.origin, str(error))
             continue
@@ -64,6 +73,11 @@ def encode_rows(rows: Rows, file: DataFile, encode: Callable[[Row], list[Any]]) 
         chunk.items += items
         chunk.checksums += zlib.crc32(ascii(row.fields).encode(), len(items)).to_bytes(4)
     return chunk
+
+
+def row_filter(where: dict[str, Any]) -> Callable[[Row], bool]:
+    wanted = {column: _filter(values) for column, values in where.items()}
+    return lambda row: all(fits(_spelled(row.get(column))) for column, fits in wanted.items())
 
 
 def _size(value: Any) -> int:

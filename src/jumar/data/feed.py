@@ -20,12 +20,16 @@ class Feed:
             with closing(Stream("eval", recipe.data, encode, recipe.seed, peers)) as stream:
                 self.held_out = stream.all()
         self._stream = Stream("train", recipe.data, encode, recipe.seed, peers)
+        is_counted = recipe.train.batch_tokens and self._epochs and self._stream.size
+        self._steps_by_tokens = self._count_steps() if is_counted else None
 
     @property
     def steps(self) -> int | None:
         """The length of the run, unless it depends on a corpus that is streamed."""
         if not self._epochs or self._stream.size is None:
             return self._train.steps
+        if self._train.batch_tokens:
+            return self._steps_by_tokens
         by_epochs = self._epochs * ceil(self._stream.size / self._train.batch_size)
         return min(by_epochs, self._train.steps or by_epochs)
 
@@ -36,6 +40,18 @@ class Feed:
     def take(self, count: int) -> list[Any]:
         """Where epochs are counted, the last batch of each may be short."""
         return [] if self.finished else self._stream.take(count, within_epoch=self._epochs is not None)
+
+    def batch(self) -> list[Any]:
+        """A step's units: `batch_size` of them, or as many as fit `batch_tokens`, and at least one."""
+        if not (room := self._train.batch_tokens):
+            return self.take(self._train.batch_size)
+        epoch, units = self._stream.epoch, self.take(1)
+        while units and not (self._epochs and self._stream.epoch > epoch):
+            room -= sum(map(len, units[-1]))
+            if sum(map(len, self._stream.peek())) > room:
+                break
+            units += self._stream.take(1)
+        return units
 
     def loaded(self) -> list[Any]:
         """Every training item, or none if they are streamed."""
@@ -52,3 +68,11 @@ class Feed:
 
     def close(self) -> None:
         self._stream.close()
+
+    def _count_steps(self) -> int:
+        """Goes through the run once, since the number of batches depends on the order of the rows."""
+        start, steps = self.state(), 0
+        while steps != self._train.steps and self.batch():
+            steps += 1
+        self.restore(start)
+        return steps

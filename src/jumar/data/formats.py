@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jumar.data.messages import as_messages, as_text, is_dialogue, parsed
+from jumar.data.messages import MARKS, as_messages, as_text, is_dialogue, parsed
 from jumar.data.rows import Row, RowError, plain_name
 from jumar.errors import InputError, did_you_mean
 from jumar.recipe.data import Column
@@ -132,6 +132,18 @@ class Layout:
             f"{', '.join(list(self._row.fields)[:20]) or 'none'}.{other_task} "
             f"Name the column in data.columns, as in {{{field}: NAME}}"
         )
+
+
+def with_images_placed(row: Row, place: str) -> Row:
+    """Gives each turn that has marks one picture, `first` or `alone`, and drops an answer that opens the chat."""
+    column = next((name for name in _NAMES["messages"] if name in row.fields), None)
+    if place == "marked" or column is None:
+        return row
+    messages, mark = as_messages(row.fields[column]), MARKS["images"]
+    for message in messages:
+        if message["role"] == "user" and mark in message["content"]:
+            message["content"] = mark + (message["content"].replace(mark, "") if place == "first" else "")
+    return Row(row.fields | {column: messages[messages[0]["role"] == "assistant" :]}, row.origin)
 
 
 def _turns(value: Any, role: str, what: str) -> list[Message]:

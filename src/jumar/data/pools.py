@@ -58,8 +58,11 @@ class LoadedPool:
         self.fingerprint = _digest(b"".join(chunk.checksums for chunk in chunks))
         self.restore({"epoch": 0, "offset": 0})
 
+    def peek(self) -> Any:
+        return self.items[self._order[self._offset]]
+
     def next(self) -> Any:
-        item = self.items[self._order[self._offset]]
+        item = self.peek()
         self._offset += 1
         if self._offset == len(self.items):
             self.restore({"epoch": self.epoch + 1, "offset": 0})
@@ -131,7 +134,7 @@ class StreamedPool:
             raise reading.tally.nothing_left()
         self.restore({"epoch": 0, "window": 0, "round": 0, "offset": 0, "counts": {}})
 
-    def next(self) -> Any:
+    def peek(self) -> Any:
         if self._rounds is None:
             self._rounds = self._read(self.epoch, self._window, self._round)
             self._load()
@@ -140,7 +143,10 @@ class StreamedPool:
             if self.epoch > laps + 1:
                 raise self._reading.tally.nothing_left()
             self._advance()
-        item, epoch = self._items[self._offset], self.epoch
+        return self._items[self._offset]
+
+    def next(self) -> Any:
+        item, epoch = self.peek(), self.epoch
         self._offset += 1
         # Look ahead, to know at once whether that was the epoch's last item.
         while self._offset >= len(self._items) and self.epoch == epoch:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from jumar.data.blocks import open_files
+from jumar.data.chunks import Unwanted, row_filter
 from jumar.data.files import Split
 from jumar.data.pools import LoadedPool, Reading, StreamedPool
 from jumar.data.rows import Row
@@ -38,12 +39,17 @@ class Stream:
         names = [" ".join([entry.path, *([str(entry.where)] if entry.where else [])]) for entry in entries]
         if len(self._weights) == 1:
             files, names = [[file for listed in files for file in listed]], [", ".join(names)]
+        encoders = [_in_domain(encode, options, None) if options.domains else encode] * len(files)
+        if options.domains and split == "train":  # each domain has a pool, of its rows in all the files
+            trained = {name: domain.weight for name, domain in options.domains.items() if domain.weight}
+            files, names = files * len(trained), [f"{names[0]}, domain {name}" for name in trained]
+            self._weights, encoders = list(trained.values()), [_in_domain(encode, options, name) for name in trained]
         self._workers = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "jumar-data")
         shuffle = options.shuffle and split == "train"
         self._readings = [
             Reading(
                 listed,
-                encode,
+                encoders[number],
                 derive_seed(seed, "data", number) if shuffle else None,
                 Tally(f"{self._key} ({name})", options, aloud=peers.rank == 0),
                 peers,
@@ -74,12 +80,14 @@ class Stream:
         items: list[Any] = []
         epoch = self.epoch
         while len(items) < n and not (within_epoch and self.epoch > epoch):
-            # The pool furthest behind its share goes next, so that even one batch is in proportion.
-            due = [(taken + 0.5) / weight for taken, weight in zip(self._taken, self._weights, strict=True)]
-            number = due.index(min(due))
+            number = self._due()
             items.append(self._pools[number].next())
             self._taken[number] += 1
         return items
+
+    def peek(self) -> Any:
+        """The item that would be taken next."""
+        return self._pools[self._due()].peek()
 
     def all(self) -> list[Any]:
         """Every item once, in file order, whatever the weights."""
@@ -118,3 +126,23 @@ class Stream:
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)
+
+    def _due(self) -> int:
+        """The pool furthest behind its share goes next, so that even one batch is in proportion."""
+        due = [(taken + 0.5) / weight for taken, weight in zip(self._taken, self._weights, strict=True)]
+        return due.index(min(due))
+
+
+def _in_domain(
+    encode: Callable[[Row], list[Any]], options: DataOptions, only: str | None
+) -> Callable[[Row], list[Any]]:
+    """Labels each row with its domain. Given `only`, passes over the rows of the others."""
+    filters = {name: row_filter(domain.where) for name, domain in options.domains.items()}
+
+    def labelled(row: Row) -> list[Any]:
+        name = row.get("domain") or next((name for name, fits in filters.items() if fits(row)), None)
+        if only is not None and str(name) != only:
+            raise Unwanted
+        return encode(Row(row.fields | {"domain": name}, row.origin))
+
+    return labelled

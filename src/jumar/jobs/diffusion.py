@@ -50,7 +50,7 @@ class Diffusion(Task):
 
         feed = _feed(context, clips)
         context.cleanup.callback(feed.close)
-        self.source, self.steps = DataSource(feed, recipe.train.batch_size, context.pulse), feed.steps
+        self.source, self.steps = DataSource(feed, context.pulse), feed.steps
         self.objective = FlowMatching(options, recipe.seed, self._captions.get(options.negative_prompt))
         self._held_out = Batch(self.objective.held_out([clip for (clip,) in feed.held_out]))
         self.evaluates = bool(feed.held_out or self._previews.texts)

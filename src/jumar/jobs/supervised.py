@@ -21,8 +21,8 @@ _SCORES_FILE, _SCORES_FORMAT = "reference_scores.json", 1
 
 
 class DataSource:
-    def __init__(self, feed: Feed, batch_size: int, pulse: Pulse) -> None:
-        self._feed, self._size, self._pulse = feed, batch_size, pulse
+    def __init__(self, feed: Feed, pulse: Pulse) -> None:
+        self._feed, self._pulse = feed, pulse
 
     @property
     def finished(self) -> bool:
@@ -30,7 +30,7 @@ class DataSource:
 
     def batch(self, step: int) -> Batch:
         with self._pulse.patient():
-            return Batch(self._feed.take(self._size), self._feed.metrics())
+            return Batch(self._feed.batch(), self._feed.metrics())
 
     def state(self) -> dict[str, Any]:
         return self._feed.state()
@@ -46,8 +46,8 @@ class Supervised(Task):
         encode = encoder_for(recipe.task, context.chat, recipe.data, output=recipe.output)
         feed = Feed(recipe, encode, context.mesh.peers)
         context.cleanup.callback(feed.close)
-        self.source, self.steps = DataSource(feed, recipe.train.batch_size, context.pulse), feed.steps
-        self.objective = Dpo(recipe.dpo) if recipe.task == "dpo" else CrossEntropy()
+        self.source, self.steps = DataSource(feed, context.pulse), feed.steps
+        self.objective = Dpo(recipe.dpo, recipe.objective) if recipe.task == "dpo" else CrossEntropy(recipe.objective)
         self._held_out, self.evaluates = Batch(feed.held_out), bool(feed.held_out)
 
     def start(self, learner: Learner, done: int) -> None:

@@ -144,7 +144,7 @@ class _Reader(dcp.FileSystemReader):
 def _read_index(folder: Path, checked: Collection[str]) -> Metadata:
     try:
         with (folder / _INDEX).open("rb") as file:
-            index = _MetadataUnpickler(file).load()
+            index = MetadataUnpickler(file).load()
         # torch would unpickle an entry that is not a tensor.
         only_tensors = all(isinstance(entry, TensorStorageMetadata) for entry in index.state_dict_metadata.values())
         files = {f"tensors/{place.relative_path}" for place in index.storage_data.values()}
@@ -155,7 +155,7 @@ def _read_index(folder: Path, checked: Collection[str]) -> Metadata:
     return index
 
 
-class _MetadataUnpickler(pickle.Unpickler):
+class MetadataUnpickler(pickle.Unpickler):
     """torch stores a checkpoint's index as a pickle. This one can make the index's own classes and nothing else."""
 
     ALLOWED = {

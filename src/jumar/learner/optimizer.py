@@ -36,7 +36,7 @@ def adamw(parameters: dict[str, Tensor], options: OptimizerOptions) -> torch.opt
 
 def lr_factor(options: OptimizerOptions, step: int, total: int | None) -> float:
     """The share of the peak rate at `step`, counted from 1. A decay arrives at its floor on the last step."""
-    peak_step = max(options.warmup_steps, 1)
+    peak_step = max(options.warmup_steps or int(options.warmup_ratio * (total or 0)), 1)
     if step <= peak_step or options.schedule == "constant":
         return min(step / peak_step, 1.0)
     assert total is not None

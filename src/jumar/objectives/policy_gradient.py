@@ -32,7 +32,7 @@ class PolicyGradient(Objective):
         self._next_kl_weight = self.kl_weight
         self._kl_estimator = kl.estimator if kl and kl.estimator != "auto" else "k3" if self.kl_into == "loss" else "k1"
         # With one update, the old policy is the one being differentiated, and needs no pass of its own.
-        self._scores_old = options.minibatches * options.passes > 1 or bool(kl and (kl.into == "reward" or kl.target))
+        self._scores_old = options.updates_again or bool(kl and (kl.into == "reward" or kl.target))
         if kl:
             self.roles |= {"reference"}
         if options.critic:
@@ -62,8 +62,8 @@ class PolicyGradient(Objective):
 
     def updates(self, batch: Batch, step: int) -> list[tuple[Role, Objective, list[Unit]]]:
         options, size = self.options, len(batch.units)
-        cuts = [size * part // options.minibatches for part in range(options.minibatches + 1)]
-        parts = [batch.units[cuts[i] : cuts[i + 1]] for i in range(options.minibatches) if cuts[i] < cuts[i + 1]]
+        count = options.parts(size)
+        parts = [batch.units[size * part // count : size * (part + 1) // count] for part in range(count)]
         updates: list[tuple[Role, Objective, list[Unit]]] = []
         if options.critic:
             updates += [("critic", ValueRegression(options.critic.value_clip), units) for units in parts]
@@ -103,7 +103,7 @@ class PolicyGradient(Objective):
             terms["kl"] = self._aggregated(kl, micro, self.kl_weight) if in_loss else Term(kl.sum(), "token")
         if scores.entropy is not None:
             terms["entropy"] = self._aggregated(scores.entropy, micro, -options.entropy)
-        if options.minibatches * options.passes > 1:
+        if options.updates_again:
             outside = (tokens.ratio < 1 - options.clip_low) | (tokens.ratio > 1 + options.clip_high)
             terms["clipped"] = Term(outside.sum(), "token")
         return terms

@@ -106,6 +106,8 @@ class AlgorithmOptions(Section):
 
     minibatches: Count = 1
     """Updates that one pass over a step's samples is divided into."""
+    minibatch_size: Count | None = None
+    """In place of `minibatches`: the most samples in an update. For steps whose number of samples varies."""
     passes: Count = 1
 
     @model_validator(mode="before")
@@ -122,10 +124,21 @@ class AlgorithmOptions(Section):
             raise ValueError(f"dual_clip belongs to the loss 'clip', not '{self.loss}'")
         if self.credit != "episode" and (self.critic or self.discount < 1 or (self.kl and self.kl.into == "reward")):
             raise ValueError("a critic, a discount or KL in the reward needs credit: episode")
+        if self.minibatch_size and self.minibatches > 1:
+            raise ValueError("set minibatches or minibatch_size, not both")
         for bounds in (self.difficulty, self.correction and self.correction.keep):
             if bounds and bounds[0] >= bounds[1]:
                 raise ValueError(f"{bounds} must be [low, high]")
         return self
+
+    def parts(self, samples: int) -> int:
+        """The updates of one pass over this many samples."""
+        return -(-samples // self.minibatch_size) if self.minibatch_size else min(self.minibatches, samples)
+
+    @property
+    def updates_again(self) -> bool:
+        """Whether a step may update weights that it has already changed."""
+        return self.minibatches * self.passes > 1 or self.minibatch_size is not None
 
     @property
     def compares_within_groups(self) -> bool:

@@ -1,6 +1,6 @@
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from jumar.recipe.section import Count, Section, Share
 
@@ -25,6 +25,15 @@ class DataEntry(Section):
     """The configuration of a hub data set."""
     split: str | None = None
     """The split of a hub data set or folder. By default train, or for `data.eval` validation, else test."""
+    image_place: Literal["marked", "first", "alone"] = "marked"
+    """Where a turn's picture goes: at its mark, before the turn's text, or in place of that text."""
+
+
+class Domain(Section):
+    weight: Annotated[float, Field(ge=0)] = 1.0
+    """Its share of the rows drawn, relative to the others. With 0 it is only evaluated."""
+    where: dict[str, Cell | list[Cell]] = {}
+    """Which rows with no `domain` column belong here, written as an entry's `where`. The first match counts."""
 
 
 class MediaOptions(Section):
@@ -51,6 +60,8 @@ class DataOptions(Section):
     """A file, folder, glob or hub data set, or a list of these."""
     eval: str | list[str | DataEntry] | None = None
     """Held-out rows."""
+    domains: dict[str, Domain] = {}
+    """Mixes rows by domain, whichever files hold them. Rows of other domains are not trained."""
     shuffle: bool = True
     """False reads rows in file order."""
     max_length: Annotated[Count, Field(ge=2)] = 4096
@@ -78,6 +89,14 @@ class DataOptions(Section):
             if len({isinstance(entry, str) or entry.weight is None for entry in value}) > 1:
                 raise ValueError("give every entry a weight, or none")
         return value
+
+    @model_validator(mode="after")
+    def _one_way_to_mix(self) -> Self:
+        if self.domains and any(entry.weight for entry in self.entries("train")):
+            raise ValueError("give weights to the entries of data.train or to data.domains, not both")
+        if self.domains and not any(domain.weight for domain in self.domains.values()):
+            raise ValueError("at least one of data.domains needs a weight above 0")
+        return self
 
     def entries(self, split: Literal["train", "eval"]) -> list[DataEntry]:
         value = self.train if split == "train" else self.eval

@@ -22,8 +22,8 @@ class EnvOptions(Section):
     """Keyword arguments for the environment."""
     max_turns: Count = 10
     """The most replies in an episode."""
-    weight: Annotated[float, Field(gt=0)] = 1.0
-    """This environment's share of the groups, relative to the others in a list."""
+    weight: Annotated[float, Field(ge=0)] = 1.0
+    """This environment's share of the groups, relative to the others in a list. With 0 it is only evaluated."""
     tag: str = ""
     """Its name in metrics and messages. Defaults to `name`, without a file's path."""
     system: str | None = None
@@ -67,7 +67,10 @@ _LIST = TypeAdapter(Annotated[list[EnvOptions], Field(min_length=1)])
 
 
 def _one_or_list(value: Any) -> Any:
-    return _LIST.validate_python(value) if isinstance(value, list) else EnvOptions.model_validate(value)
+    found = _LIST.validate_python(value) if isinstance(value, list) else EnvOptions.model_validate(value)
+    if not any(entry.weight for entry in (found if isinstance(found, list) else [found])):
+        raise ValueError("at least one environment needs a weight above 0, to be trained on")
+    return found
 
 
 EnvMixture = Annotated[EnvOptions | list[EnvOptions], BeforeValidator(_one_or_list)]

@@ -1,7 +1,7 @@
 """From a file and KEY=VALUE overrides to a recipe, and back to text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +19,39 @@ _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    return validate(overridden(with_output(read_fields(path), path), map(parse_override, overrides)))
+
+
+def read_fields(path: Path, what: str = "recipe") -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise InputError(f"Can't read the recipe {path}: {error.strerror}.") from None
-    fields = parse_yaml(text, str(path))
+        raise InputError(f"Can't read the {what} {path}: {error.strerror}.") from None
+    # JSON is YAML, but for being indented with tabs. It has none inside its strings.
+    fields = parse_yaml(text.replace(b"\t", b" ") if path.suffix == ".json" else text, str(path))
+    if fields is None and what != "recipe":
+        return {}
     if not isinstance(fields, dict):
         raise InputError(f"{path} must hold keys and values, such as 'task: sft'.")
-    name = path.resolve().parent.name if path.stem == "recipe" else path.stem
-    fields.setdefault("output", f"runs/{name}")
-    for override in overrides:
-        key, equals, value = override.partition("=")
-        if not equals or not all(key.split(".")):
-            raise InputError(f"'{override}' is no override. Write KEY=VALUE, as in train.steps=10.")
-        fields = _with(fields, key.split("."), parse_yaml(value, f"The value of {key}"), key)
-    return validate(fields)
+    return fields
+
+
+def with_output(fields: dict[str, Any], path: Path) -> dict[str, Any]:
+    return {"output": f"runs/{path.resolve().parent.name if path.stem == 'recipe' else path.stem}"} | fields
+
+
+def parse_override(override: str) -> tuple[str, Any]:
+    key, equals, value = override.partition("=")
+    if not equals or not all(key.split(".")):
+        raise InputError(f"'{override}' is no override. Write KEY=VALUE, as in train.steps=10.")
+    return key, parse_yaml(value, f"The value of {key}")
+
+
+def overridden(fields: dict[str, Any], overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    for key, value in overrides:
+        fields = _with(fields, key.split("."), value, key)
+    return fields
 
 
 def validate(fields: dict[str, Any]) -> Recipe:
@@ -49,7 +66,7 @@ def validate(fields: dict[str, Any]) -> Recipe:
 
 def public_fields(recipe: Recipe) -> dict[str, Any]:
     """The resolved recipe, without its secrets."""
-    return _without_secrets(recipe.model_dump(mode="json"))
+    return without_secrets(recipe.model_dump(mode="json"))
 
 
 def to_yaml(recipe: Recipe) -> str:
@@ -71,9 +88,9 @@ def _with(block: Any, path: list[str], value: Any, key: str) -> Any:
     return block | {head: _with(block.get(head), rest, value, key)}
 
 
-def _without_secrets(value: Any) -> Any:
+def without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_secrets(item) for key, item in value.items() if not _SECRET_KEY.search(str(key))}
+        return {key: without_secrets(item) for key, item in value.items() if not _SECRET_KEY.search(str(key))}
     if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
+        return [without_secrets(item) for item in value]
     return _URL_LOGIN.sub("", value) if isinstance(value, str) else value

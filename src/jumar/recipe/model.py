@@ -24,7 +24,9 @@ class ModelOptions(Section):
     """A folder or a hub id."""
     hub: Literal["huggingface", "modelscope"] = "huggingface"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Compute precision; master weights are float32. `auto` is float32 on a CPU, bfloat16 elsewhere."""
+    """Compute precision. `auto` is float32 on a CPU, bfloat16 elsewhere."""
+    master_weights: bool = True
+    """False keeps weights, gradients and AdamW's state in `dtype`: half the memory, but small updates round away."""
     config: dict[str, Any] = {}
     """Overrides of config.json. They reach the trainer, the sampler and the export."""
     chat_template: str | None = None

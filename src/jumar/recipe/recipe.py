@@ -28,6 +28,8 @@ class Recipe(Section):
     seed: Annotated[int, Field(ge=0)] = 0
     device: Literal["auto", "npu", "cuda", "cpu"] = "auto"
     """`auto` is an NPU, else CUDA, else the CPU."""
+    objective: Annotated[str, Field(pattern=r"\.py:\w+$")] | None = None
+    """`file.py:function`: your own loss, in place of the task's."""
     model: ModelOptions
     data: DataOptions = DataOptions()
     train: TrainOptions = TrainOptions()
@@ -61,6 +63,14 @@ class Recipe(Section):
             raise ValueError("task: agentic has no epochs; set train.steps")
         if self.task == "diffusion" and (self.data.streaming or self.model.chat_template):
             raise ValueError("task: diffusion has no use for data.streaming or model.chat_template")
+        if self.task == "diffusion" and (self.objective or self.data.domains):
+            raise ValueError("task: diffusion takes neither objective nor data.domains")
+        if self.train.batch_tokens and (self.is_rl or self.task == "diffusion"):
+            raise ValueError(f"task: {self.task} counts its batch in train.batch_size, not train.batch_tokens")
+        if self.optimizer.warmup_ratio and self.data.streaming and not self.train.steps:
+            raise ValueError("optimizer.warmup_ratio on streamed data needs train.steps")
+        if not self.model.master_weights and self.parallel.backend == "deepspeed":
+            raise ValueError("DeepSpeed always holds master weights. For model.master_weights: false, use fsdp2")
         if self.task == "dpo" and self.dpo.loss == "ipo" and self.dpo.label_smoothing:
             raise ValueError("dpo.label_smoothing belongs to the sigmoid loss, not to ipo")
         if self.is_rl and (self.rollout.engine == "endpoint") != (self.rollout.endpoint is not None):

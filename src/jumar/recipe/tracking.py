@@ -9,3 +9,5 @@ class TrackingOptions(Section):
     project: str = "jumar"
     name: str | None = None
     """Unset, the name of the run folder."""
+    aliases: dict[str, str] = {}
+    """Further names for the trackers, each with its metric. A `*` in both is any text: {acc/*: eval/*/accuracy}."""

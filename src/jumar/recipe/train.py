@@ -1,6 +1,6 @@
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from jumar.recipe.section import Count, Section, Share
 
@@ -16,6 +16,8 @@ class TrainOptions(Section):
     """With neither, one epoch; 100 steps for `task: agentic`."""
     batch_size: Count = 16
     """Per step, for the whole job: rows, pairs or, in RL, groups."""
+    batch_tokens: Count | None = None
+    """For pretraining, SFT and DPO, in place of `batch_size`: a step takes rows while they fit this many tokens."""
     micro_tokens: Count | Literal["auto"] = "auto"
     """Tokens per forward pass and device. A longer sample or pair runs whole."""
     share_prefixes: bool = True
@@ -35,6 +37,12 @@ class TrainOptions(Section):
     deterministic: bool = False
     """Asks the device's libraries for repeatable sums, at some cost in speed."""
 
+    @model_validator(mode="after")
+    def _one_kind_of_batch(self) -> Self:
+        if self.batch_tokens and self.batch_size != TrainOptions.model_fields["batch_size"].default:
+            raise ValueError("batch_tokens replaces batch_size. To count rows, set train.batch_tokens=null")
+        return self
+
 
 class OptimizerOptions(Section):
     lr: NonNegative = 1e-6
@@ -49,6 +57,8 @@ class OptimizerOptions(Section):
     """Null switches clipping off."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Steps = 0
+    warmup_ratio: Share = 0.0
+    """The warm-up as a share of the run's steps, where `warmup_steps` is 0."""
     final_lr_ratio: Share = 0.0
     """Where `linear` and `cosine` arrive on the last step, as a share of the peak."""
     max_skipped: Count = 3

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import logging
+import re
 import uuid
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ def check_installed(recipe: Recipe) -> None:
 class Trackers:
     def __init__(self, recipe: Recipe, folder: Path, done: int) -> None:
         self._open: dict[str, Any] = {}
+        self._aliases = recipe.tracking.aliases
         for name in recipe.tracking.to:
             try:
                 self._open[name] = (
@@ -33,7 +35,8 @@ class Trackers:
                 log.warning("%s could not start, and gets no metrics: %s", name, error)
 
     def log(self, step: int, metrics: Metrics) -> None:
-        self._call("log", {name: value for name, value in metrics.items() if name != "step"}, step=step)
+        own = {name: value for name, value in metrics.items() if name != "step"}
+        self._call("log", _aliased(metrics, self._aliases) | own, step=step)
 
     def close(self) -> None:
         self._call("finish")
@@ -45,6 +48,16 @@ class Trackers:
             except Exception as error:
                 del self._open[name]
                 log.warning("%s failed, and gets no more metrics: %s", name, error)
+
+
+def _aliased(metrics: Metrics, aliases: dict[str, str]) -> Metrics:
+    found = {}
+    for alias, source in aliases.items():
+        pattern = re.compile(re.escape(source).replace(r"\*", "(.+)"))
+        for name, value in metrics.items():
+            if match := pattern.fullmatch(name):
+                found[alias.replace("*", match[1]) if pattern.groups else alias] = value
+    return found
 
 
 class _TensorBoard:

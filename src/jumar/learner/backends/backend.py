@@ -24,6 +24,7 @@ class Backend(ABC):
 
     def __init__(self, blueprint: Plan[Any], mesh: Mesh, dtype: torch.dtype, options: OptimizerOptions) -> None:
         self.blueprint, self.mesh, self.dtype = blueprint, mesh, dtype
+        self.master_dtype = torch.float32 if blueprint.options.master_weights else dtype
         self.masters = self._load()
         self.optimizer = adamw(self.masters, options) if self.masters else None
 
@@ -91,7 +92,7 @@ class Backend(ABC):
 
     @abstractmethod
     def _load(self) -> dict[str, Tensor]:
-        """Sets `model`, and returns what this rank has of the float32 weights that are trained, by stock name."""
+        """Sets `model`, and returns what this rank has of the weights that the optimiser updates, by stock name."""
 
     @abstractmethod
     def _gradients(self) -> dict[str, Tensor | None]:
@@ -123,5 +124,5 @@ class Backend(ABC):
 
 def squared_norm(tensors: list[Tensor]) -> Tensor:
     # Row by row first: a CPU's float32 norm of a whole large tensor is off in the fourth digit. Its sum is not.
-    rows = (torch.linalg.vector_norm(tensor, dim=-1) if tensor.dim() > 1 else tensor for tensor in tensors)
+    rows = (torch.linalg.vector_norm(t, dim=-1, dtype=torch.float32) if t.dim() > 1 else t.float() for t in tensors)
     return torch.stack([values.square().sum() for values in rows]).sum()

@@ -63,6 +63,6 @@ class Fsdp1(Flat):
     def _allocate(self, unit: nn.Module) -> None:
         """Gives memory to the unit's weights that have none yet. A flat tensor has one type, frozen parts or not."""
         waiting = unallocated(self.model, unit)
-        dtype = torch.float32 if any(parameter.requires_grad for parameter in waiting.values()) else self.dtype
+        dtype = self.master_dtype if any(parameter.requires_grad for parameter in waiting.values()) else self.dtype
         empty = ((name, torch.empty_like(p, dtype=dtype, device=self.mesh.device.torch)) for name, p in waiting.items())
         self._parameters |= assign(self.model, empty)

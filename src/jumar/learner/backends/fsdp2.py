@@ -19,7 +19,7 @@ class Fsdp2(Sharded):
     def _load(self) -> dict[str, Tensor]:
         mesh = self.mesh
         self.model = self.blueprint.build().eval()
-        self._units = shard(self.model, mesh, self.dtype)
+        self._units = shard(self.model, mesh, self.dtype, self.master_dtype)
         buffers = dict(self.model.named_buffers(remove_duplicate=False))
         self.model.to_empty(device="cpu" if mesh.options.offload else mesh.device.torch)
         move_buffers(self.model, buffers, mesh.device.torch)
@@ -70,11 +70,11 @@ class Fsdp2(Sharded):
         return self.grid, [Replicate(), cut]
 
 
-def shard(model: Any, mesh: Mesh, dtype: torch.dtype) -> list[Any]:
+def shard(model: Any, mesh: Mesh, dtype: torch.dtype, master_dtype: torch.dtype = torch.float32) -> list[Any]:
     """Shards a model on the meta device, and returns its FSDP units, the root last."""
     assert mesh.weights is not None
     parameters = model.stock_parameters()
-    assign(model, ((name, p.to(dtype)) for name, p in parameters.items() if not p.requires_grad))
+    assign(model, ((name, p.to(master_dtype if p.requires_grad else dtype)) for name, p in parameters.items()))
     offload = CPUOffloadPolicy(torch.accelerator.is_available()) if mesh.options.offload else OffloadPolicy()
     precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
 

@@ -24,7 +24,7 @@ class Replicated(Backend):
         self.model = self.blueprint.load(device, self.dtype)
         self._trained = {name: p for name, p in self.model.stock_parameters().items() if p.requires_grad}
         masters: dict[str, Tensor] = dict(self._trained)
-        if self.dtype != torch.float32:
+        if self.dtype != self.master_dtype:
             for name, parameter in self._trained.items():
                 masters[name] = nn.Parameter(self.blueprint.read(name).to(device, torch.float32))
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, masters[name]))
