@@ -94,7 +94,11 @@ def load_config(folder: Path, options: ModelOptions) -> Any:
     except Exception as error:
         raise InputError(f"{folder / 'config.json'}, with model.config, is not valid: {error}") from None
     # transformers reads only the outer flag, and vLLM only the inner.
-    config.get_text_config().tie_word_embeddings = config.tie_word_embeddings
+    (text := config.get_text_config()).tie_word_embeddings = config.tie_word_embeddings
+    if share := text.rope_parameters.get("partial_rotary_factor"):  # here it is the other way round
+        text.partial_rotary_factor = share
+    if family == "qwen3_vl_moe":  # transformers always does this, and vLLM asks
+        text.norm_topk_prob = True
     _refuse_unsupported(config)
     return config
 

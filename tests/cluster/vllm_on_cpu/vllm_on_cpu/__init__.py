@@ -5,4 +5,5 @@ import os
 
 def register():
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or each worker wants a NUMA node
     return "vllm_on_cpu.platform.Platform"
