@@ -11,23 +11,38 @@ _WRONG_PLACE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EBUSY)
 
 
 def export(
-    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run folder for its newest.")],
+    checkpoint: Annotated[
+        Path, typer.Argument(help="A checkpoint, or a run folder for its newest; also ROLL's and VeOmni's.")
+    ],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16"], typer.Option(help="auto is the run's own export precision.")
     ] = "auto",
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter, not merged weights.")] = False,
+    model: Annotated[
+        Path | None, typer.Option(help="The folder with config.json and the tokenizer, if the checkpoint has none.")
+    ] = None,
 ) -> None:
     """Write a checkpoint's weights in Hugging Face's format."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Name a new folder.")
+    from jumar.compat import export as foreign
     from jumar.jobs import export as job
 
-    found = job.find_checkpoint(checkpoint)
     try:
-        job.export(found, folder.resolve(), dtype, adapter)
+        if theirs := foreign.find_checkpoint(checkpoint):
+            if adapter:
+                raise InputError(f"{theirs} is not Jumar's. Its trainer has written any adapter in peft's format.")
+            foreign.export(theirs, folder.resolve(), dtype, model)
+            written = f"the weights of {theirs}"
+        elif model:
+            raise InputError("--model is for ROLL's and VeOmni's checkpoints. Jumar's hold the model's files.")
+        else:
+            found = job.find_checkpoint(checkpoint)
+            job.export(found, folder.resolve(), dtype, adapter)
+            written = f"step {found.manifest['step']}"
     except OSError as error:
         if error.errno not in _WRONG_PLACE:
             raise
         raise InputError(f"Can't write {folder}: {error.strerror}. Name a new folder inside a writable one.") from None
-    print(f"Wrote step {found.manifest['step']} to {folder}")
+    print(f"Wrote {written} to {folder}")

@@ -1,11 +1,13 @@
 """The one way in which a command gets its recipe."""
 
-from pathlib import Path
+import os
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 if TYPE_CHECKING:
+    from jumar.compat.convert import Conversion
     from jumar.recipe.recipe import Recipe
 
 # Other systems' overrides look like options, and must reach `read_recipe` among the arguments.
@@ -22,7 +24,15 @@ RecipeArguments = Annotated[
 
 
 def read_recipe(arguments: list[str]) -> "Recipe":
-    """Writes to standard error only."""
-    from jumar.recipe.load import load_recipe
+    return read_job(arguments).recipe
 
-    return load_recipe(Path(arguments[0]), arguments[1:])
+
+def read_job(arguments: list[str]) -> "Conversion":
+    """Says on standard error how a foreign config was read."""
+    from jumar.compat.convert import convert
+
+    job = convert(arguments)
+    if job.origin and os.environ.get("LOCAL_RANK", "0") == "0":
+        idle = [f"{len(job.idle)} keys have no effect here. `jumar convert` lists them."] * bool(job.idle)
+        print(f"Reading {job.origin}:", *job.notes, *idle, sep="\n  - ", file=sys.stderr)
+    return job

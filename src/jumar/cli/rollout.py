@@ -1,15 +1,23 @@
+from typing import TYPE_CHECKING
+
 from jumar.cli.recipes import CONTEXT as CONTEXT
 from jumar.cli.recipes import RecipeArguments, read_recipe
 from jumar.errors import InputError
 
+if TYPE_CHECKING:
+    from jumar.recipe.recipe import Recipe
+
 
 def rollout(arguments: RecipeArguments) -> None:
     """Sample and score, with no trainer: the held-out set, then train.steps batches."""
+    sample(read_recipe(arguments))
+
+
+def sample(recipe: "Recipe") -> None:
     from jumar.diagnose.versions import require_libraries
     from jumar.jobs.preflight import check_inputs
     from jumar.launch.launch import device_environment
 
-    recipe = read_recipe(arguments)
     if not recipe.is_rl:
         raise InputError(f"task: {recipe.task} samples nothing. `jumar rollout` runs rlvr and agentic recipes.")
     require_libraries()

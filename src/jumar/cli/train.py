@@ -1,11 +1,12 @@
 from jumar.cli.recipes import CONTEXT as CONTEXT
-from jumar.cli.recipes import RecipeArguments, read_recipe
+from jumar.cli.recipes import RecipeArguments, read_job
+from jumar.cli.rollout import sample
 
 
 def train(arguments: RecipeArguments) -> None:
     """Train a model. Run again, it resumes."""
-    recipe = read_recipe(arguments)
+    job = read_job(arguments)
 
     from jumar.api import run
 
-    run(recipe)
+    (run if job.trains else sample)(job.recipe)

@@ -79,6 +79,8 @@ def _with(block: Any, path: list[str], value: Any, key: str) -> Any:
         return value
     head, *rest = path
     if isinstance(block, list):
+        if block and head.isidentifier() and all(isinstance(item, dict) for item in block):  # as in env.max_turns=5
+            return [_with(item, path, value, key) for item in block]
         if not head.isdecimal() or int(head) >= len(block):
             raise InputError(f"{key}: '{head}' must be a position in a list of {len(block)}, counted from 0.")
         return [_with(item, rest, value, key) if i == int(head) else item for i, item in enumerate(block)]

@@ -35,8 +35,19 @@ for _kind, _pattern, _first in (
         _side.add_implicit_resolver(_TAG + _kind, re.compile(f"^(?:{_pattern})$"), list(_first))
 
 
-def write_yaml(value: Any) -> str:
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+class _Compact(_Dumper):
+    """As a person would write it: plain lists on one line, and no aliases."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
+        return super().represent_sequence(tag, sequence, not any(isinstance(item, dict) for item in sequence))
+
+
+def write_yaml(value: Any, compact: bool = False) -> str:
+    dumper, width = (_Compact, MAX_BYTES) if compact else (_Dumper, None)
+    return yaml.dump(value, Dumper=dumper, sort_keys=False, allow_unicode=True, width=width)
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:

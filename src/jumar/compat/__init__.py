@@ -1,0 +1,1 @@
+"""Other systems' configs and checkpoints. Their key names appear nowhere else."""

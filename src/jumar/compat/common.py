@@ -1,0 +1,61 @@
+"""What both systems' jobs need in the same way."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+from jumar.compat.job import Job
+from jumar.errors import missing_extra
+
+# A recipe's pattern must match something, and many models have no bias. This one matches "norm" and "bias".
+NORMS_AND_BIASES = "*[nb][oi][ra][ms]"
+
+DTYPES = dict.fromkeys(["bf16", "bfloat16", "auto"], "auto") | dict.fromkeys(["fp32", "float32"], "float32")
+DTYPES |= dict.fromkeys(["fp16", "float16", "half"], "float16")
+
+
+def can_be_made(folder: str, above: int | None = None) -> bool:
+    """Whether the nearest folder that exists, at most so many `above`, can be written, and is not the bare root."""
+    path = Path(folder)
+    nearest = next(filter(os.path.isdir, [path, *path.parents[:above]]), None)
+    return not path.is_absolute() or bool(nearest and nearest != nearest.parent and os.access(nearest, os.W_OK))
+
+
+def keep_every_checkpoint(job: Job, every: int) -> None:
+    steps = job.fields["train"].get("steps")
+    job.put("train", save_every=every, keep_checkpoints=steps // every + 1 if steps and every > 0 else 10_000)
+
+
+def own_folder(job: Job, shared: str) -> str:
+    """A folder in `shared` that is this config's alone, since a run resumes from what it finds in its folder."""
+    return str(Path(shared, "-".join(job.path.resolve().with_suffix("").parts[1:][-3:])))
+
+
+def put_dtype(job: Job, key: str) -> None:
+    dtype = job.choice(key, "bf16", DTYPES, unless="model.dtype")
+    if dtype == "float16":
+        job.note(key, "fp16 is not offered. The job runs in bfloat16, which needs no loss scaling (float32 on a CPU).")
+    job.put("model", dtype="auto" if dtype == "float16" else dtype)
+
+
+def note_pure_bfloat16(job: Job, key: str) -> None:
+    if not job.is_overridden("model.master_weights"):
+        job.note(
+            key,
+            "this job trained in pure bfloat16. Here float32 master weights keep small updates from rounding away, "
+            "and take 16 bytes a parameter, not 8, with the optimiser. To go without, set model.master_weights=false.",
+        )
+
+
+def put_service(job: Job, key: str, service: str, project: str | None, name: str | None) -> None:
+    job.put("tracking", project=project, name=name)
+    if find_spec(service):
+        job.put("tracking", to=["tensorboard", service])
+    else:
+        job.note(key, f"metrics go to TensorBoard. {missing_extra(service, service)}")
+
+
+def aliases(table: str) -> dict[str, str]:
+    """From words that take turns: their name for a metric, and ours."""
+    words = table.split()
+    return dict(zip(words[::2], words[1::2], strict=True))

@@ -1,0 +1,128 @@
+"""From ROLL's or VeOmni's checkpoint to Hugging Face weights, one tensor at a time."""
+
+import json
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jumar.compat.shards import INDEX, Shards
+from jumar.errors import InputError
+from jumar.learner.checkpoint import MANIFEST
+from jumar.models.assets import FAMILIES, VISION_FAMILIES, load_config
+from jumar.models.blueprint import HEAD, Blueprint
+from jumar.models.expert_layouts import stored_parts
+from jumar.models.export import write_model
+from jumar.models.wan.folders import read_json
+from jumar.models.weight_files import WeightFiles
+from jumar.recipe.model import ModelOptions
+from jumar.runs.folder import MARKER
+
+log = logging.getLogger(__name__)
+
+_STEPS = ("checkpoints/global_step_*", "global_step_*", "checkpoint-*", "[0-9]*-[0-9]*/checkpoint-*")
+_SIGNS = (INDEX, f"dcp/{INDEX}", "pipeline/worker_state_pipeline.json", "checkpoint")
+_ASSETS = (".json", ".jinja", ".txt", ".model", ".tiktoken")
+_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|gate|up|down)_proj")
+
+
+def find_checkpoint(path: Path) -> Path | None:
+    """The step's folder, or the newest in a run's. None for what is not theirs."""
+    if any((folder / name).exists() for folder in (path, path.parent) for name in (MANIFEST, MARKER) if folder.name):
+        return None
+    if any((path / sign).exists() for sign in _SIGNS):
+        return path
+    steps = [step for pattern in _STEPS for step in path.glob(pattern) if any((step / s).exists() for s in _SIGNS)]
+    return max(steps, key=lambda step: list(map(int, re.findall("[0-9]+", str(step.relative_to(path))))), default=None)
+
+
+def export(step: Path, folder: Path, dtype: str, model: Path | None) -> None:
+    weights = _weights(step)
+    if any(".lora_" in name for name in weights.shapes):
+        raise InputError(f"{step} is of a LoRA run. Its trainer has written the adapter, in peft's format: merge that.")
+    near = [step, step.parent, step / "hf_ckpt", *(up / "model_assets" for up in step.resolve().parents[:2])]
+    source = next((place for place in ([model] if model else near) if (place / "config.json").is_file()), None)
+    if model and not source:
+        raise InputError(f"--model: {model} has no config.json.")
+    if not source:
+        log.warning("There is no config.json near %s, so only weights are written. Name its folder with --model.", step)
+    assets = _Assets.of(source)
+    if dtype == "auto":
+        stated = assets.fields.get("dtype") or assets.fields.get("torch_dtype")
+        stored = str(weights.read(min(weights.shapes, key=lambda name: len(weights.shapes[name]) != 1)).dtype)
+        dtype = stated if stated in ("float32", "bfloat16", "float16") else stored.removeprefix("torch.")
+    write_model(folder, assets, _parameters(weights, assets.config), getattr(torch, dtype))
+    if assets.config:
+        try:
+            Blueprint(folder, assets.config, ModelOptions(path=str(folder)))
+        except InputError as error:
+            shutil.rmtree(folder)
+            raise InputError(str(error).replace(str(folder), str(step))) from None
+
+
+def _weights(step: Path) -> Shards | WeightFiles:
+    if folder := next((folder for folder in (step, step / "dcp") if (folder / INDEX).is_file()), None):
+        return Shards(folder)
+    try:  # beside DeepSpeed's own files, which are pickles of its classes
+        return WeightFiles(step)
+    except InputError as error:
+        raise InputError(f"{error} A Megatron checkpoint must first be converted by ROLL's mcore_adapter.") from None
+
+
+@dataclass(frozen=True)
+class _Assets:
+    """Copied, not loaded, so that it serves any model."""
+
+    folder: Path | None
+    fields: dict[str, Any]
+    config: Any  # None unless Jumar knows the family
+    chat_template = None
+
+    @classmethod
+    def of(cls, folder: Path | None) -> "_Assets":
+        fields = read_json(folder / "config.json") if folder else {}
+        is_known = fields.get("model_type") in FAMILIES + VISION_FAMILIES
+        return cls(folder, fields, load_config(folder, ModelOptions(path="-")) if folder and is_known else None)
+
+    @property
+    def weights_name(self) -> str:
+        return "diffusion_pytorch_model" if "_class_name" in self.fields else "model"
+
+    def save(self, folder: Path, dtype: str) -> None:
+        if self.folder:
+            for file in self.folder.iterdir():
+                if file.suffix in _ASSETS and file.is_file() and not file.name.endswith(".index.json"):
+                    shutil.copyfile(file, folder / file.name)
+            (folder / "config.json").write_text(json.dumps(_in_dtype(self.fields, dtype), indent=2))
+
+
+def _in_dtype(fields: dict[str, Any], dtype: str) -> dict[str, Any]:
+    return {
+        key: _in_dtype(value, dtype) if isinstance(value, dict) else dtype if key in ("dtype", "torch_dtype") else value
+        for key, value in fields.items()
+    }
+
+
+def _parameters(weights: Any, config: Any) -> Iterator[tuple[str, Tensor]]:
+    """As the model in memory has them: experts fused, and a tied head once."""
+    for name in weights.shapes:
+        if config and (expert := _EXPERTS.fullmatch(name)):
+            text, is_down = config.get_text_config(), expert[2] == "down"
+            hidden, inner = text.hidden_size, text.moe_intermediate_size
+            fused = f"{expert[1]}.{'down' if is_down else 'gate_up'}_proj"
+            shape = (text.num_experts, hidden, inner) if is_down else (text.num_experts, 2 * inner, hidden)
+            if expert[2] != "up":
+                yield fused, stored_parts(fused, shape, weights.shapes).read(weights, ())
+        elif not (name == HEAD and config and config.tie_word_embeddings and _is_the_embedding(weights)):
+            yield name, weights.read(name)
+
+
+def _is_the_embedding(weights: Any) -> bool:
+    names = [name for name in weights.shapes if name.endswith("embed_tokens.weight")]
+    return bool(names) and torch.equal(weights.read(HEAD), weights.read(names[0]))

@@ -1,0 +1,211 @@
+"""The role blocks: the model, where each role runs, and the optimiser."""
+
+import re
+from math import ceil, gcd
+
+from jumar.compat.common import DTYPES, NORMS_AND_BIASES, note_pure_bfloat16, put_dtype
+from jumar.compat.job import Job, leaves
+from jumar.compat.roll.mapping import device_ids
+
+_HUBS = {"MODELSCOPE": "modelscope", "HUGGINGFACE_HUB": "huggingface"}
+_STRATEGIES = {name: name.removesuffix("_train") for name in ("fsdp2_train", "megatron_train", "deepspeed_train")}
+_SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": None, "constant_with_warmup": "constant"}
+_REFUSED = {
+    "model_args.additional_target": (None, "With LoRA only adapters are trained. Add the layers to lora_target."),
+    "model_update_frequency": (1, "The sampler gets every update. The nearest is async_generation_ratio."),
+    "mtp_training_mode": ("disabled", "Multi-token prediction heads are not trained. Remove it."),
+    "strategy_args.strategy_config.fp8": (None, "Training is in bfloat16 or float32. Remove it."),
+    "strategy_args.strategy_config.optimizer.type": ("AdamW", "The optimiser is AdamW, set by training_args."),
+    "strategy_args.strategy_config.scheduler.type": (None, "Set the schedule in training_args."),
+    "strategy_args.strategy_config.mtp_num_layers": (0, "Multi-token prediction heads are not trained. Remove it."),
+    "strategy_args.strategy_config.moe_z_loss_coeff": (0.0, "The nearest is moe_aux_loss_coeff."),
+    "strategy_args.strategy_config.moe_router_enable_expert_bias": (False, "The nearest is moe_aux_loss_coeff."),
+    "strategy_args.strategy_config.moe_expert_capacity_factor": (None, "No token is ever dropped. Remove it."),
+}
+
+
+def put_model(job: Job, role: str) -> None:
+    own = {name: job.peek(f"{name}.model_args.model_name_or_path") for name in (role, "actor_infer", "reference")}
+    named = [name for name in own if job.peek(name)]
+    key = (
+        "pretrain"
+        if job.peek("pretrain") and not all(own[name] for name in named)
+        else f"{role}.model_args.model_name_or_path"
+    )
+    if not (path := job.get(key, "")):
+        job.refuse("pretrain", "It is not set, and names the model.", unless="model.path")
+    for name in named if key != "pretrain" else ():
+        if own[name] not in (None, path):
+            job.refuse(
+                f"{name}.model_args.model_name_or_path", "Every role starts from one model.", unless="model.path"
+            )
+    hub_key = "model_download_type" if job.peek("model_download_type") else "system_envs.MODEL_DOWNLOAD_TYPE"
+    hub = job.choice(hub_key, "MODELSCOPE", _HUBS)
+    # A model that the command line names is looked for where any recipe's is, unless the file chose the hub.
+    job.put("model", path=path, hub=hub if job.peek(hub_key) or not job.is_overridden("model.path") else None)
+
+    model = f"{role}.model_args"
+    put_dtype(job, f"{model}.dtype")
+    frozen = [f"{prefix}*" for prefix in job.names(f"{model}.freeze_module_prefix")]
+    job.put("model", config=job.get(f"{model}.model_config_kwargs", {}), freeze=frozen)
+    if targets := job.names(f"{model}.lora_target"):
+        if targets != ["all-linear"] and not all(re.fullmatch(r"[\w.]+", target) for target in targets):
+            job.refuse(f"{model}.lora_target", "List linear layers by name, or use all-linear.", "model.lora.targets")
+        rank, dropout = job.count(f"{model}.lora_rank", 8), job.get(f"{model}.lora_dropout", 0.0)
+        job.put("model.lora", rank=rank, alpha=job.get(f"{model}.lora_alpha", 2.0 * rank), dropout=dropout)
+        job.put("model.lora", targets=None if targets == ["all-linear"] else targets)
+
+
+def put_placement(job: Job, role: str) -> int:
+    """Returns the samples of one update."""
+    mapped = (key.removesuffix(".device_mapping") for key, _ in leaves(job.config) if key.endswith(".device_mapping"))
+    ids = {name: device_ids(job, f"{name}.device_mapping") for name in mapped}
+    trainer = ids.get(role) or list(range(min(job.count(f"{role}.world_size", 1), 1 << 16)))
+    sampler = ids.get("actor_infer") or trainer
+    if not job.trains:
+        job.put("parallel", devices=len(sampler))
+        return 1
+    total = 1 + max(id for own in (trainer, *ids.values()) for id in own)
+    if job.peek("actor_infer") and (ahead := job.get("async_generation_ratio", 0.0)) > 0:
+        sampler = _running_ahead(job, ceil(min(ahead, 64)), trainer, sampler)
+    placement = {"trainer": trainer, "sampler": sampler if sampler != trainer else None}
+    for name, own in ids.items():
+        helper = _helper(job, name)
+        if (
+            helper
+            and own
+            and helper not in placement
+            and not any(set(own) & set(ids or ()) for ids in placement.values())
+        ):
+            placement[helper] = own
+        elif name not in (role, "actor_infer") and own and own != trainer:
+            idle = " Its own stay idle: give them to placement.trainer or sampler." * bool(
+                set(own) - {*trainer, *sampler}
+            )
+            job.note(f"{name}.device_mapping", f"where this role is needed, it runs on the trainer's devices.{idle}")
+    job.put("parallel", devices=total)
+    if len(trainer) < total or placement["sampler"]:
+        job.put("placement", **placement)
+    job.only(_REFUSED, f"{role}.")
+    if job.get(f"{role}.router_replay.mode", "disable") != "disable":
+        job.refuse(f"{role}.router_replay.mode", "The nearest is train_infer_correction.is_weight.")
+    per_device = job.count(f"{role}.training_args.per_device_train_batch_size", 8)
+    return (
+        per_device
+        * job.count(f"{role}.training_args.gradient_accumulation_steps", 1)
+        * _put_layout(job, role, len(trainer))
+    )
+
+
+def _helper(job: Job, name: str) -> str | None:
+    """The role that this block may have devices of its own for."""
+    if name == "reference" and job.peek("actor_infer") and "lora" not in job.fields["model"]:
+        return name if any(kl_weights(job)) else None
+    return "judge" if job.peek(f"{name}.judge_model_type") == "inference" and not job.is_overridden("reward") else None
+
+
+def kl_weights(job: Job) -> tuple[float, float]:
+    """In the loss, and in the reward."""
+    in_loss = job.get("use_kl_loss", False) and job.get("kl_loss_coef", 0.0)
+    return in_loss, job.get("add_token_level_kl", False) and job.get("init_kl_coef", 0.2)
+
+
+def _running_ahead(job: Job, steps: int, trainer: list[int], sampler: list[int]) -> list[int]:
+    if not (apart := sorted(set(sampler) - set(trainer))):
+        job.note(
+            "async_generation_ratio", "the sampler has no device of its own, so it takes turns and is never stale."
+        )
+        return sampler
+    if apart != sampler:
+        job.note("actor_infer.device_mapping", "a sampler that runs ahead keeps only the devices that do not train.")
+    job.put("rollout", max_staleness=steps)
+    return apart
+
+
+def _put_layout(job: Job, role: str, devices: int) -> int:
+    """Returns how many of the devices had data of their own, which is what fixed the batch."""
+    name, config = f"{role}.strategy_args.strategy_name", f"{role}.strategy_args.strategy_config"
+    strategy = job.choice(name, "fsdp2_train", _STRATEGIES)
+    sharing = sequence = job.count(f"{role}.model_args.ulysses_size", 1)
+    if sequence > 1 and strategy != "megatron":
+        job.note(
+            f"{role}.model_args.ulysses_size",
+            f"ROLL ignored it on NPUs, where an update had {sequence} times the samples.",
+        )
+    if strategy == "megatron":
+        sequence = job.count(f"{config}.context_parallel_size", 1)
+        sharing = sequence * job.count(f"{config}.tensor_model_parallel_size", 1)
+        sharing *= job.count(f"{config}.pipeline_model_parallel_size", 1)
+        job.put("parallel", expert=gcd(job.count(f"{config}.expert_model_parallel_size", 1), devices))
+        job.put("train", balance_loss=job.get(f"{config}.moe_aux_loss_coeff", None, float))
+        job.note(
+            name, "Megatron is replaced by FSDP2, with no tensor or pipeline parallelism and the same global batch."
+        )
+    elif strategy == "deepspeed":
+        stage = job.get(f"{config}.zero_optimization.stage", 0)
+        offloads = (
+            job.get(f"{config}.zero_optimization.offload_{part}.device", "none") for part in ("optimizer", "param")
+        )
+        offload = set(offloads) != {"none"} and devices > 1
+        if job.get(f"{config}.fp16.enabled", False):
+            job.note(f"{config}.fp16.enabled", "fp16 is not offered. The job runs in bfloat16 (float32 on a CPU).")
+        job.put(
+            "parallel",
+            **{"backend": "deepspeed", "zero_stage": stage, "offload": offload} if stage else {"backend": "ddp"},
+        )
+    else:
+        shards = job.get(f"{config}.fsdp_size", 1) * sequence
+        job.put("parallel", replicas=devices // shards if sequence < shards < devices and not devices % shards else 1)
+        offload = job.get(f"{config}.offload_policy", False) and devices > 1
+        job.put("parallel", expert=job.count(f"{config}.ep_size", 1), offload=offload)
+        stored = job.choice(f"{config}.param_dtype", "", DTYPES | {"": None})
+        if stored == "float32":
+            job.put("model", dtype=stored)
+        elif stored:
+            note_pure_bfloat16(job, f"{config}.param_dtype")
+    if devices % sharing:
+        raise job.wrong(f"{role}.device_mapping", f"a multiple of the {sharing} devices that share a sample")
+    job.put("parallel", sequence=sequence)
+    job.put("train", balance_loss=job.get(f"{role}.model_args.moe_aux_loss_coef", None, float))
+    job.put("train", recompute=False if job.get(f"{role}.model_args.disable_gradient_checkpointing", False) else None)
+    return devices // sharing
+
+
+def put_optimizer(job: Job, role: str, updates: int = 1) -> None:
+    """ROLL's schedule moves with each of a step's `updates`, and a recipe's once a step."""
+    args = f"{role}.training_args"
+    schedule = job.choice(f"{args}.lr_scheduler_type", "linear", _SCHEDULES, unless="optimizer.schedule")
+    decay, warmup = job.get(f"{args}.weight_decay", 0.0), job.get(f"{args}.warmup_steps", 0)
+    ratio = 0.0 if warmup else job.get(f"{args}.warmup_ratio", 0.0)
+    job.put(
+        "optimizer",
+        lr=job.get(f"{args}.learning_rate", 5e-5),
+        betas=[job.get(f"{args}.adam_beta1", 0.9), job.get(f"{args}.adam_beta2", 0.999)],
+        weight_decay=decay,
+        schedule=schedule or "constant",
+    )
+    job.fields["optimizer"]["max_grad_norm"] = job.get("max_grad_norm", 1.0) or None
+    if decay and job.peek(f"{role}.strategy_args.strategy_name") in ("deepspeed_train", "megatron_train"):
+        job.put("optimizer", no_decay=None if "lora" in job.fields["model"] else [NORMS_AND_BIASES])
+    if schedule:
+        job.put("optimizer", warmup_steps=ceil(warmup / updates), warmup_ratio=ratio)
+        if warmup and updates > 1:
+            job.note(f"{args}.warmup_steps", f"{warmup} updates are {ceil(warmup / updates)} steps of {updates}.")
+    elif warmup or ratio:
+        job.note(
+            f"{args}.warmup_{'steps' if warmup else 'ratio'}", "no effect, as ROLL's constant schedule has no warm-up."
+        )
+
+
+def steps_of(job: Job) -> int | None:
+    if (steps := job.get("max_steps", 500)) < 1:
+        job.refuse("max_steps", "A run needs a length. Set it, or train.steps.", unless="train.steps")
+    return steps if steps > 0 else None
+
+
+def max_length(job: Job) -> int:
+    if length := job.count("sequence_length"):
+        return length
+    if not (response := job.count("response_length")):
+        job.refuse("sequence_length", "Neither it nor response_length is set.", unless="data.max_length")
+    return job.count("prompt_length", 1024) + (response or 1)

@@ -1,0 +1,1 @@
+"""VeOmni's configs."""

@@ -1,0 +1,168 @@
+"""The model, its layout and its optimiser."""
+
+import os
+from typing import Any
+
+from jumar.compat.common import NORMS_AND_BIASES, note_pure_bfloat16, put_dtype
+from jumar.compat.job import Job
+from jumar.compat.veomni.files import read_beside
+from jumar.compat.veomni.tables import ACCELERATOR, FSDP, OPS
+
+_OPERATORS = {
+    "attn": ("attention",),
+    "moe": ("moe_permute", "grouped_matmul", "moe_unpermute"),
+    "rms_norm": ("rms_norm",),
+    "rotary_pos_emb": ("rotary",),
+    "swiglu_mlp": (),  # their only choice on an NPU is eager, and ours also serves the experts
+    "chunk_gated_delta_rule": ("delta_rule",),
+}
+_LORA = "model.lora_config"
+_LORA_REFUSED = {
+    "exclude_modules": (None, "List only the wanted layers in lora_modules."),
+    "bias": ("none", "Only adapters are trained."),
+    "rank_pattern": (None, "All adapters have one rank."),
+    "alpha_pattern": (None, "All adapters have one alpha."),
+    "lora_adapter": (None, "Merge that adapter into the model with peft, and start from the result."),
+    "target_parameters": (None, "Experts take no adapters. Adapt the attention, or train the whole model."),
+}
+_LAYOUT_REFUSED = {
+    f"{kind}_size": (1, "VeOmni itself needs 1. Use ulysses_size or ep_size.") for kind in ("tp", "pp", "cp")
+}
+_OPTIMIZER = "train.optimizer"
+_UNDECAYED = {"norm": "*norm*", "embedding": "embed_tokens"}  # by the end of a class's name
+_NOT_OF_THE_MODEL = ("transformers_version", "_name_or_path", "architectures", "torch_dtype", "dtype")
+
+
+def put_model(job: Job) -> None:
+    if not (path := job.get("model.model_path", "")) or path.startswith("hdfs://"):
+        advice = "It must be a folder or a hub id. For random weights, first save a new model with transformers."
+        job.refuse("model.model_path", advice, unless="model.path")
+    job.put("model", path=path, config=job.get("model.model_config", {}))
+    if job.fields["task"] != "diffusion":
+        _put_other_config(job, path)
+    if job.get(f"{FSDP}.mixed_precision.enable", True):
+        put_dtype(job, f"{FSDP}.mixed_precision.param_dtype")
+    else:
+        note_pure_bfloat16(job, f"{FSDP}.mixed_precision.enable")
+    _put_lora(job)
+
+    for theirs, ours in _OPERATORS.items():
+        choice = job.peek(key := f"{OPS}.{theirs}_implementation")
+        if choice == "native-sparse":
+            job.refuse(key, "Attention is always dense. Use flash_attention_2.")
+        elif choice == "eager" and ours and job.get(key):
+            is_video = job.fields["task"] == "diffusion" and theirs == "attn"
+            job.put("kernels", **dict.fromkeys(("full_attention",) if is_video else ours, "reference"))
+
+
+def _put_other_config(job: Job, path: str) -> None:
+    if (folder := job.get("model.config_path", path)).rstrip("/") != path.rstrip("/"):
+        wanted = read_beside(job, folder if folder.endswith(".json") else f"{folder}/config.json")
+        stored = read_beside(job, f"{path}/config.json")
+        if wanted is None or stored is None:
+            advice = "The model's own config.json is read. Put what differs in model_config."
+            job.refuse("model.config_path", advice, unless="model.path")
+        else:
+            changes = {key: value for key, value in wanted.items() if stored.get(key) != value}
+            job.put(
+                "model",
+                config={k: v for k, v in changes.items() if k not in _NOT_OF_THE_MODEL} | job.fields["model"]["config"],
+            )
+    if job.get("model.tokenizer_path", path).rstrip("/") != path.rstrip("/"):
+        job.refuse("model.tokenizer_path", "Copy the tokenizer's files into the model's folder.", unless="model.path")
+
+
+def _put_lora(job: Job) -> None:
+    def spelled(*names: str) -> str:
+        return next(
+            (f"{_LORA}.{name}" for name in names if job.peek(f"{_LORA}.{name}") is not None), f"{_LORA}.{names[0]}"
+        )
+
+    if job.children(_LORA):
+        rank, alpha = job.count(spelled("rank", "r"), 8), job.get(spelled("alpha", "lora_alpha"), 8.0)
+        alpha *= rank**0.5 if job.get(f"{_LORA}.use_rslora", False) else 1
+        targets = job.names(spelled("lora_modules", "target_modules"))
+        job.put("model.lora", rank=rank, alpha=alpha, dropout=job.get(f"{_LORA}.lora_dropout", 0.0))
+        job.only(_LORA_REFUSED, f"{_LORA}.")
+    elif job.get("train.train_architecture", "full") == "lora":
+        targets = job.names("model.lora_target_modules")
+        job.put("model.lora", rank=job.count("model.lora_rank", 4), alpha=job.get("model.lora_alpha", 4.0))
+    else:
+        return
+    job.put("model.lora", targets=targets if targets not in ([], ["all-linear"]) else None)
+
+
+def put_layout(job: Job) -> int | None:
+    """Returns how many devices have data of their own, if that can be told."""
+    job.only(_LAYOUT_REFUSED, f"{ACCELERATOR}.")
+    is_early = (
+        f"{FSDP}.fsdp_mode" not in job.spelled and job.spelled.get("train.checkpoint.output_dir") == "train.output_dir"
+    )
+    modes = {mode: mode for mode in ("fsdp2", "fsdp1", "ddp")}
+    backend = job.choice(f"{FSDP}.fsdp_mode", "ddp" if is_early else "fsdp2", modes, unless="parallel.backend")
+    backend = "ddp" if backend == "fsdp1" and not job.get(f"{FSDP}.full_shard", True) else backend
+    sequence, expert = job.count(f"{ACCELERATOR}.ulysses_size", 1), job.count(f"{ACCELERATOR}.ep_size", 1)
+    offload = job.get(f"{FSDP}.offload", False)
+    if backend != "fsdp2" and (expert > 1 or offload):
+        job.note(f"{FSDP}.fsdp_mode", "expert parallelism and offloading need fsdp2, which gives the same result.")
+        backend = "fsdp2"
+    replicas, shards = (job.get(f"{ACCELERATOR}.dp_{part}_size", -1) for part in ("replicate", "shard"))
+    devices = _devices(job)
+    if replicas < 1 and shards > 0:
+        replicas = devices // (shards * sequence) if devices else 1
+        if not devices:
+            job.note(
+                f"{ACCELERATOR}.dp_shard_size", "the weights are cut over all devices. Set parallel.replicas for fewer."
+            )
+    replicas = max(replicas, 1) if backend != "ddp" else 1
+    job.put("parallel", backend=backend, replicas=replicas, sequence=sequence, expert=expert, offload=offload)
+
+    offloads = job.get(f"{ACCELERATOR}.offload_config.enable_activation", False)
+    recomputes = job.get("train.gradient_checkpointing.enable", True) or offloads
+    job.put("train", recompute=None if recomputes else False, offload_activations=offloads)
+    job.put("train", deterministic=job.get("train.enable_full_determinism", False))
+    return max(devices // sequence, 1) if devices else replicas * shards if shards > 0 else None
+
+
+def _devices(job: Job) -> int | None:
+    if type(asked := job.overrides.get("parallel.devices")) is int:
+        return max(asked, 1)
+    nodes, per_node = os.environ.get("NNODES", "1"), os.environ.get("NPROC_PER_NODE", "")
+    return int(nodes) * int(per_node) if nodes.isdecimal() and per_node.isdecimal() else None
+
+
+def put_optimizer(job: Job) -> None:
+    """After the run's length."""
+    kinds = {"adamw": None, "anyprecision_adamw": "its state is float32 here, unless model.master_weights is false."}
+    if difference := job.choice(f"{_OPTIMIZER}.type", "adamw", kinds, "The optimiser is AdamW."):
+        job.note(f"{_OPTIMIZER}.type", difference)
+    schedule = job.choice(f"{_OPTIMIZER}.lr_decay_style", "constant", {s: s for s in ("constant", "linear", "cosine")})
+    lr, ratio = job.get(f"{_OPTIMIZER}.lr", 5e-5), job.get(f"{_OPTIMIZER}.lr_warmup_ratio", 0.0)
+    decay = job.get(f"{_OPTIMIZER}.weight_decay", 0.0)
+    job.put("optimizer", lr=lr, betas=[0.9, 0.95], weight_decay=decay, schedule=schedule)
+    job.fields["optimizer"]["max_grad_norm"] = job.get(f"{_OPTIMIZER}.max_grad_norm", 1.0) or None
+    if "epochs" in job.fields["train"] or job.is_overridden("train.steps") or not 0 <= ratio <= 1:
+        job.put("optimizer", warmup_ratio=ratio)
+    else:
+        job.put("optimizer", warmup_steps=int(job.fields["train"]["steps"] * ratio))
+    if job.get(f"{_OPTIMIZER}.lr_start", 0.0) and ratio:
+        job.note(f"{_OPTIMIZER}.lr_start", "the warm-up rises from 0.")
+    if schedule != "constant" and lr > 0:
+        floor = job.get(f"{_OPTIMIZER}.lr_min", 1e-7) if schedule == "cosine" else 1e-7
+        job.put("optimizer", final_lr_ratio=min(float(f"{floor / lr:.12g}"), 1.0))
+    if schedule == "cosine" and job.get(f"{_OPTIMIZER}.lr_decay_ratio", 1.0) != 1:
+        job.refuse(f"{_OPTIMIZER}.lr_decay_ratio", "A decay ends on the last step. Set it to 1, or shorten the run.")
+    job.put("optimizer", no_decay=_undecayed(job, decay))
+
+
+def _undecayed(job: Job, decay: float) -> list[str] | None:
+    patterns: list[Any] = [f"*{part}*" for part in job.names(f"{_OPTIMIZER}.no_decay_params")]
+    for name in job.names(key := f"{_OPTIMIZER}.no_decay_modules"):
+        patterns.append(next((pattern for end, pattern in _UNDECAYED.items() if name.lower().endswith(end)), None))
+        if decay and not patterns[-1]:
+            job.refuse(
+                key, f"{name} is no norm or embedding. Name its parameters in no_decay_params.", "optimizer.no_decay"
+            )
+    if {"*norm*", "*bias*"} <= set(patterns):
+        patterns = [NORMS_AND_BIASES if pattern == "*bias*" else pattern for pattern in patterns]
+    return list(dict.fromkeys(filter(None, patterns))) if decay and "lora" not in job.fields["model"] else None
