@@ -88,5 +88,5 @@ def test_a_step_that_is_not_finite_is_skipped_and_several_stop_the_run(tiny, cap
 def test_activations_are_recomputed_only_where_memory_needs_it():
     config = AutoConfig.for_model("qwen3")
     roomy, tight = (plan_budget(TrainOptions(), config, Cpu(), 2, spare) for spare in (60 << 30, 2 << 30))
-    assert roomy.micro_tokens == Cpu.efficient_tokens < roomy.recompute_above
+    assert roomy.micro_tokens == Cpu().efficient_tokens < roomy.recompute_above
     assert tight.recompute_above < tight.micro_tokens

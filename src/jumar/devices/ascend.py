@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from jumar.devices.device import Device, recorded_details
+from jumar.devices.hardware import usable_memory
 from jumar.recipe.profile import ProfileOptions
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ class Ascend(Device):
         return npu.device_count() if npu.is_available() else 0
 
     def memory(self) -> int:
-        return int(0.9 * torch.get_device_module("npu").get_device_properties(self.torch).total_memory)
+        return usable_memory(self.kind, torch.get_device_module("npu").get_device_properties(self.torch).total_memory)
 
     def activate(self) -> None:
         super().activate()

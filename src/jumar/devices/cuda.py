@@ -1,6 +1,7 @@
 import torch
 
 from jumar.devices.device import Device
+from jumar.devices.hardware import usable_memory
 
 
 class Cuda(Device):
@@ -12,4 +13,4 @@ class Cuda(Device):
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
     def memory(self) -> int:
-        return int(0.9 * torch.cuda.get_device_properties(self.torch).total_memory)
+        return usable_memory(self.kind, torch.cuda.get_device_properties(self.torch).total_memory)

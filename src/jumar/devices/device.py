@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
+from jumar.devices.hardware import efficient_tokens
 from jumar.devices.peak import known_tflops, measured_tflops
 from jumar.recipe.profile import ProfileOptions
 
@@ -16,11 +17,14 @@ class Device(ABC):
     kind: str
     collectives: str  # the torch.distributed backend
     default_dtype = torch.bfloat16
-    efficient_tokens = 16_384  # a larger micro-batch is no faster
     lends_memory = True  # to another process on the same device
 
     def __init__(self, index: int = 0) -> None:
         self.torch = torch.device(self.kind, index)
+
+    @property
+    def efficient_tokens(self) -> int:
+        return efficient_tokens(self.kind)
 
     @classmethod
     @abstractmethod

@@ -12,12 +12,14 @@ from jumar.jobs.task import Context
 from jumar.learner.backends.backend import Backend
 from jumar.learner.backends.choice import backend_class
 from jumar.learner.budget import plan_budget
+from jumar.learner.holding import Holding, activation_room, holding, sampler_room
 from jumar.learner.learner import Learner
 from jumar.learner.optimizer import parameter_groups
 from jumar.learner.trainee import Trainee
 from jumar.models.assets import Assets, check_context
 from jumar.models.blueprint import Blueprint
 from jumar.models.hub import locate
+from jumar.models.memory import Parameters
 from jumar.models.plan import Plan, Role
 from jumar.parallel.layout import check_layout
 from jumar.parallel.mesh import Mesh
@@ -53,23 +55,26 @@ def build_learner(recipe: Recipe, mesh: Mesh, plans: Mapping[Role, Plan[Any]], s
         log.warning("Dropout gives each sample its own activations, so no prefix is shared.")
         options = options.model_copy(update={"share_prefixes": False})
     backends = {role: _backend(recipe, mesh, plan) for role, plan in plans.items()}
-    spare = min(mesh.peers.gather(_unused_bytes(mesh, list(backends.values()))))
+    held = sum(_holding(backend).on_device for backend in backends.values())
+    spare = min(mesh.peers.gather(activation_room(mesh.device.kind, mesh.device.memory(), held)))
     trainees = {}
     for role, backend in backends.items():
         backend.model.offload = options.offload_activations
-        budget = plan_budget(options, backend.model.config, mesh.device, backend.dtype.itemsize, spare)
+        budget = plan_budget(options, plans[role].config, mesh.device, backend.dtype.itemsize, spare)
         trainees[role] = Trainee(backend, mesh, budget, options.balance_loss if role == "policy" else 0.0)
     return Learner(trainees, recipe.optimizer, steps, recipe.seed)
 
 
 def spare_bytes(mesh: Mesh, backends: list[Backend]) -> int:
     """What the built-in sampler has left, beside the models and its own copy of the policy."""
-    copy = sum(backend.copy_bytes() for backend in backends if backend.blueprint.role == "policy")
-    return max(_unused_bytes(mesh, backends) - copy, 0)
+    holdings = {backend.blueprint.role: _holding(backend) for backend in backends}
+    return sampler_room(mesh.device.memory(), holdings.values(), holdings["policy"])
 
 
-def _unused_bytes(mesh: Mesh, backends: list[Backend]) -> int:
-    return max(mesh.device.memory() - sum(backend.resident_bytes() for backend in backends), 0)
+def _holding(backend: Backend) -> Holding:
+    parameters = Parameters.of(backend.blueprint.shapes, backend.masters)
+    sizes = backend.mesh.peers.size, backend.dtype.itemsize, backend.master_dtype.itemsize
+    return holding(parameters, backend.mesh.options, *sizes)
 
 
 @contextmanager

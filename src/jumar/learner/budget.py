@@ -1,13 +1,21 @@
-"""How many tokens go through the device at once."""
+"""How many tokens go through the device at once. Imports no torch, since `jumar plan` asks too."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from jumar.devices.device import Device
+from jumar.devices.hardware import enough_tokens
 from jumar.models.memory import footprint
 from jumar.recipe.train import TrainOptions
 
 _FEWEST_TOKENS = 256
+
+
+class _Device(Protocol):
+    @property
+    def kind(self) -> str: ...
+
+    @property
+    def efficient_tokens(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -15,9 +23,10 @@ class Budget:
     micro_tokens: int  # per device, as is the next
     recompute_above: float  # the size of micro-batch from which activations are checkpointed
     share_prefixes: bool = True
+    enough_tokens: int | None = None  # micro-batches grow past this only to share more
 
 
-def plan_budget(options: TrainOptions, config: Any, device: Device, element: int, spare_bytes: int) -> Budget:
+def plan_budget(options: TrainOptions, config: Any, device: _Device, element: int, spare_bytes: int) -> Budget:
     per_token = footprint(config, element)
     recompute = True if options.offload_activations else options.recompute
     fits = spare_bytes // per_token.activations
@@ -28,4 +37,5 @@ def plan_budget(options: TrainOptions, config: Any, device: Device, element: int
     if recompute is True or (recompute == "auto" and fits < device.efficient_tokens // 4):
         kept = per_token.offloaded_activations if options.offload_activations else per_token.recomputed_activations
         fits = spare_bytes // kept
-    return Budget(max(_FEWEST_TOKENS, min(device.efficient_tokens, fits)), recompute_above, options.share_prefixes)
+    most = max(_FEWEST_TOKENS, min(device.efficient_tokens, fits))
+    return Budget(most, recompute_above, options.share_prefixes, enough_tokens(device.kind))

@@ -1,7 +1,51 @@
 """How much memory a model needs, from its configuration alone."""
 
+import re
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple, Self
+
+Shapes = dict[str, tuple[int, ...]]
+
+_BLOCK = re.compile(r"(^|.*\.)(layers|blocks)\.\d+\.")
+
+
+class Part(NamedTuple):
+    """The parameters of a block, or of all that lies outside the blocks."""
+
+    count: int
+    trained: int
+    experts: int
+    trained_experts: int
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """A model's parameters, counted."""
+
+    outside: Part
+    blocks: tuple[Part, ...]
+    largest_trained: int
+
+    @classmethod
+    def of(cls, shapes: Shapes, trained: Collection[str]) -> Self:
+        rows = defaultdict(list)
+        for name, shape in shapes.items():
+            size, learns, expert = prod(shape), name in trained, ".experts." in name
+            block = _BLOCK.match(name)
+            rows[block and block[0]].append((size, size * learns, size * expert, size * learns * expert))
+        parts = {block: Part(*map(sum, zip(*own, strict=True))) for block, own in rows.items()}
+        return cls(parts.pop(None), tuple(parts.values()), max((prod(shapes[name]) for name in trained), default=0))
+
+    @property
+    def count(self) -> int:
+        return self.outside.count + sum(block.count for block in self.blocks)
+
+    @property
+    def trained(self) -> int:
+        return self.outside.trained + sum(block.trained for block in self.blocks)
 
 
 @dataclass(frozen=True)
@@ -34,7 +78,7 @@ def footprint(config: Any, element: int) -> Footprint:
         # Its layer norms, gates and query and key norms keep about 13 float32 rows between them.
         block = (13 * 4 + 14 * element) * config.width + 2 * element * config.ffn_dim
         return _of_blocks(config.num_layers, block, config.width * element, kv_cache=0)
-    config = config.get_text_config()
+    tower, config = getattr(config, "vision_config", None), config.get_text_config()
     hidden, layers = config.hidden_size, config.num_hidden_layers
     queries = config.num_attention_heads * head_size(config)
     keys = config.num_key_value_heads * head_size(config)
@@ -50,8 +94,10 @@ def footprint(config: Any, element: int) -> Footprint:
         # The plain delta rule keeps about 20 float32 rows for each value head, its chunks' states among them.
         heads, key, value = memory_shapes(config)[1]
         block += 20 * 4 * heads * max(key, value) * recurrent // layers
-    return _of_blocks(layers, block, hidden * element, 2 * max(layers - recurrent, 1) * keys * element)
+    # A vision tower's blocks are always recomputed, and any token may be a picture's.
+    seen = tower.spatial_merge_size**2 * tower.depth * tower.hidden_size * element if tower else 0
+    return _of_blocks(layers, block, hidden * element, 2 * max(layers - recurrent, 1) * keys * element, seen)
 
 
-def _of_blocks(layers: int, block: int, checkpoint: int, kv_cache: int) -> Footprint:
-    return Footprint((layers + 1) * block, layers * checkpoint + 2 * block, 2 * block, kv_cache)
+def _of_blocks(layers: int, block: int, checkpoint: int, kv_cache: int, seen: int = 0) -> Footprint:
+    return Footprint((layers + 1) * block + seen, layers * checkpoint + 2 * block + seen, 2 * block, kv_cache)

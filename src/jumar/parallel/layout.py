@@ -16,11 +16,16 @@ _NEEDS_BACKEND = {
 
 def check_layout(options: ParallelOptions, ranks: int, config: Any = None) -> None:
     """Given a model's `config`, also checks that its heads and experts can be divided."""
+    check_division(options, ranks, config)
+    if options.backend == "deepspeed" and ranks > 1 and not find_spec("deepspeed"):
+        raise InputError("parallel.backend is deepspeed, which is not installed: pip install 'jumar[deepspeed]'.")
+
+
+def check_division(options: ParallelOptions, ranks: int, config: Any = None) -> None:
+    """The checks that hold on any machine."""
     for key, backends in _NEEDS_BACKEND.items():
         if getattr(options, key) != ParallelOptions.model_fields[key].default and options.backend not in backends:
             raise InputError(f"parallel.{key} needs parallel.backend {' or '.join(backends)}, not {options.backend}.")
-    if options.backend == "deepspeed" and ranks > 1 and not find_spec("deepspeed"):
-        raise InputError("parallel.backend is deepspeed, which is not installed: pip install 'jumar[deepspeed]'.")
     if options.offload and ranks == 1:
         raise InputError("parallel.offload needs at least two devices. Set parallel.devices, or switch it off.")
     _must_divide("replicas", options.replicas, ranks, "devices")

@@ -1,0 +1,138 @@
+"""The memory that `jumar plan` predicts, beside what real CPU runs take. Linux only.
+
+    python benchmarks/memory.py [CASE...]
+
+Each case is `jumar train` in a process of its own, for two steps of two micro-batches, on a random model and on
+samples that are all as long as the recipe allows.
+"""
+
+import json
+import multiprocessing
+import os
+import random
+import re
+import string
+import sys
+import tempfile
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import yaml
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+
+def decoder(hidden, layers, vocabulary=4096, **more):
+    heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": max(hidden // 256, 1), "head_dim": 64}
+    sizes = {"hidden_size": hidden, "intermediate_size": 3 * hidden, "num_hidden_layers": layers}
+    return sizes | heads | {"vocab_size": vocabulary, "initializer_range": 0.02} | more
+
+
+SMALL, MEDIUM, LARGE = decoder(256, 8), decoder(512, 10, 16_384), decoder(1024, 10, 16_384)
+MIXTURE = decoder(256, 8, num_experts=16, num_experts_per_tok=4, moe_intermediate_size=128)
+HYBRID = decoder(256, 4, linear_key_head_dim=64, linear_value_head_dim=64, layer_types=None)
+HYBRID["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+WAN = {"num_attention_heads": 4, "attention_head_dim": 64, "ffn_dim": 1024, "num_layers": 6, "text_dim": 64}
+# The family, its sizes, the tokens of a sample, and further keys.
+CASES = {
+    "small": ("qwen3", SMALL, 1536, []),
+    "medium": ("qwen3", MEDIUM, 384, []),
+    "large": ("qwen3", LARGE, 64, []),
+    "recomputed": ("qwen3", decoder(256, 6), 2048, ["train.recompute=true"]),
+    "lora": ("qwen3", MEDIUM, 384, ["model.lora.rank=16"]),
+    "bfloat16": ("qwen3", SMALL, 1024, ["model.dtype=bfloat16"]),
+    "fsdp2": ("qwen3", MEDIUM, 128, ["parallel.devices=2", "train.batch_size=4"]),
+    "moe": ("qwen3_moe", MIXTURE, 1024, []),
+    "qwen3.5": ("qwen3_5", HYBRID, 2048, []),
+    "wan": ("wan", WAN, 2048, []),
+}
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def write_job(folder, family, sizes, tokens):
+    import torch
+
+    train = {"steps": 2, "batch_size": 2, "micro_tokens": tokens, "save_every": 0}
+    recipe = {"output": "run", "device": "cpu", "model": {"path": "model"}, "train": train, "tracking": {"to": []}}
+    if family == "wan":
+        from diffusers import WanTransformer3DModel
+
+        WanTransformer3DModel(**sizes).save_pretrained(folder / "model")
+        (folder / "clips").mkdir()
+        for number in range(4):
+            clip = {
+                "latents": torch.randn(16, tokens // 256, 32, 32),
+                "prompt_emb": {"context": torch.randn(1, 512, 64)},
+            }
+            torch.save(clip, folder / f"clips/{number}.mp4.tensors.pth")
+        clips = {"sizes": ["256x256"], "frames": [4 * (tokens // 256) - 3], "caption_dropout": 0}
+        recipe |= {"task": "diffusion", "data": {"train": "clips"}, "diffusion": clips}
+    else:
+        from tests.support import models, vision
+
+        if family == "qwen3_5":
+            vision._TOWER["out_hidden_size"] = sizes["hidden_size"]
+        (vision.save_tiny_vision if family == "qwen3_5" else models.save_tiny)(folder / "model", family, **sizes)
+        letters = random.Random(0)
+        texts = ("".join(letters.choices(string.ascii_letters, k=tokens - 1)) for _ in range(8))  # and a BOS
+        (folder / "rows.jsonl").write_text("".join(json.dumps({"text": text[:-1]}) + "\n" for text in texts))
+        recipe |= {"task": "pretrain", "data": {"train": "rows.jsonl", "max_length": tokens}}
+    (folder / "job.yaml").write_text(yaml.safe_dump(recipe))
+
+
+def measured_run(folder, overrides):
+    """Each rank notes how far its resident set, less mapped files, rose from before loading to the last step's end."""
+    from jumar.cli import app
+    from jumar.learner.backends.backend import Backend
+    from jumar.learner.learner import Learner
+
+    load, step, before = Backend.__init__, Learner.step, []
+
+    def loading(*arguments):
+        before.append(resident("RssAnon"))
+        load(*arguments)
+
+    def stepping(*arguments):
+        metrics = step(*arguments)
+        Path(f"training-{os.getpid()}").write_text(str(resident("VmHWM") - resident("RssFile") - before[0]))
+        return metrics
+
+    Backend.__init__, Learner.step = loading, stepping
+    os.chdir(folder)
+    with Path("log").open("w") as log, redirect_stdout(log), redirect_stderr(log):
+        app(["train", "job.yaml", *overrides], standalone_mode=False)
+    Path("whole").write_text(str(resident("VmHWM")))
+
+
+def in_a_process(method, work, *arguments):
+    (process := multiprocessing.get_context(method).Process(target=work, args=arguments)).start()
+    process.join()
+    assert process.exitcode == 0
+
+
+def compare(name):
+    from jumar.diagnose.plan.plan import make_plan
+    from jumar.recipe.load import load_recipe
+
+    family, sizes, tokens, overrides = CASES[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        in_a_process("forkserver", write_job, folder := Path(scratch), family, sizes, tokens)
+        plan = make_plan(load_recipe(folder / "job.yaml", [*overrides, f"model.path={folder / 'model'}"]))
+        in_a_process("spawn", measured_run, folder, overrides)
+        ranks = [int(path.read_text()) for path in folder.glob("training-*")]
+        pairs = [(plan["memory"]["device"]["training"]["total"], max(ranks))]
+        if len(ranks) == 1:
+            pairs.append((plan["memory"]["host"], int((folder / "whole").read_text())))
+    cells = "".join(f"{planned >> 20:9} {real >> 20:8} {planned / real:5.2f}" for planned, real in pairs)
+    print(f"{name:<11}{plan['parameters']['policy']['count'] / 1e6:5.0f}M {tokens:6}{cells}", flush=True)
+
+
+if __name__ == "__main__":
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    multiprocessing.set_forkserver_preload(["tests.support.vision", "diffusers"])
+    print(f"{'MiB':<24}{'training':>24}{'whole run':>24}\n{'tokens':>24}" + "  planned measured ratio" * 2)
+    for case in sys.argv[1:] or CASES:
+        compare(case)

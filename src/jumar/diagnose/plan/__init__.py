@@ -1,0 +1,5 @@
+"""What a recipe will do and need, from its model's configuration alone. Nothing here imports torch."""
+
+from jumar.diagnose.plan.announcement import announce
+
+__all__ = ["announce"]

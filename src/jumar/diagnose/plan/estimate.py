@@ -1,0 +1,169 @@
+"""A job's memory at its peak, in bytes, where every sample is as long as it may be."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from math import ceil
+
+from jumar.devices.hardware import GIB, usable_memory
+from jumar.diagnose.plan.counters import count_step, longest_unit, units_by_update
+from jumar.diagnose.plan.job import Job
+from jumar.jobs.site import vllm_memory_share
+from jumar.learner.budget import Budget, plan_budget
+from jumar.learner.holding import Holding, activation_room, head_bytes, holding, sampler_room
+from jumar.models.memory import footprint
+
+_PROCESS = 500 << 20  # Python, torch and the other libraries
+_EXPORT_SHARD = 2 * GIB
+_SAMPLER_TOKENS = 2048  # in one pass of an engine
+
+
+@dataclass(frozen=True)
+class Phase:
+    """What one device holds at one time."""
+
+    parts: dict[str, int]
+    limit: int
+    elastic: int = 0  # of the parts, what is taken only because there is room
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def least(self) -> int:
+        return self.total - self.elastic
+
+
+@dataclass
+class Estimate:
+    job: Job
+    phases: dict[str, Phase] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        job, recipe, hardware = self.job, self.job.recipe, self.job.hardware
+        self.ranks_on_host = max(Counter(map(job.placement.node, job.placement.trainer)).values())
+        self.usable = usable_memory(hardware.kind, hardware.memory, self.ranks_on_host)
+        self.holdings = {
+            role: holding(model.parameters, recipe.parallel, job.ranks, job.element, job.master)
+            for role, model in job.models.items()
+        }
+        if recipe.task == "dpo" and recipe.dpo.reference == "cached" and "reference" in self.holdings:
+            parts = {"weights": self.policy.weights, "optimizer": self.policy.optimizer}
+            parts["reference"] = self.holdings.pop("reference").on_device
+            self.phases["scoring"] = Phase(parts, self.usable)
+        if job.placement.references and "reference" in self.holdings:
+            del self.holdings["reference"]
+            self.phases["scoring"] = self._reference_apart()
+        self.room = activation_room(hardware.kind, self.usable, sum(one.on_device for one in self.holdings.values()))
+        self.phases["training"] = self._training()
+        if recipe.is_rl:
+            self.phases["sampling"] = self._on_engines() if job.placement.engines else self._in_ranks()
+
+    @property
+    def policy(self) -> Holding:
+        return self.holdings["policy"]
+
+    @property
+    def fits(self) -> bool:
+        # CPU ranks have no memory but the machine's.
+        on_devices = self.job.hardware.kind == "cpu" or all(one.total <= one.limit for one in self.phases.values())
+        return on_devices and self.host <= self.job.hardware.host_memory
+
+    @property
+    def checkpoint(self) -> int:
+        return 3 * self.job.master * sum(model.parameters.trained for model in self.job.models.values())
+
+    @property
+    def export(self) -> int:
+        element = {"auto": self.job.element, "float32": 4, "bfloat16": 2}[self.job.recipe.model.export_dtype]
+        return element * self.job.models["policy"].parameters.count
+
+    @property
+    def host(self) -> int:
+        """Of the machine with the most ranks. On a CPU, this is everything."""
+        job, train, holdings = self.job, self.job.recipe.train, self.holdings.values()
+        ranks, engines = self.ranks_on_host, sum(job.placement.node(ids[0]) == 0 for ids in job.placement.engines)
+        at_rest, saved = sum(one.at_rest for one in holdings), sum(one.saved for one in holdings)
+        always = (ranks + engines) * _PROCESS + ranks * sum(one.offloaded for one in holdings)
+        working = max(self._offloaded_activations(role) for role in self._trained())
+        if job.hardware.kind == "cpu":
+            own = [phase.total for name, phase in self.phases.items() if name != "sampling" or not engines]
+            working, idle = working + max(own), at_rest
+            always += engines * self.phases["sampling"].total if engines else 0
+        else:
+            working, idle = max(working, at_rest * self._takes_turns()), 0
+        saves_on_the_way = train.save_minutes or 0 < train.save_every < (train.steps or float("inf"))
+        saving = ranks * (saved + (working if saves_on_the_way else idle))  # it is written while the next steps run
+        return always + max(ranks * working, saving, ranks * idle + min(self.export, _EXPORT_SHARD))
+
+    def budget(self, role: str = "policy") -> Budget:
+        job = self.job
+        return plan_budget(job.recipe.train, job.models[role].config, job.hardware, job.element, self.room)
+
+    def pass_tokens(self, role: str = "policy") -> int:
+        """On one device, in the largest micro-batch."""
+        recipe = self.job.recipe
+        sequence, unit = recipe.parallel.sequence, longest_unit(recipe)
+        units = (recipe.train.batch_tokens or 0) / unit or max(units_by_update(recipe))
+        own = ceil(units / (self.job.ranks // sequence)) * unit
+        return ceil(max(min(own, self.budget(role).micro_tokens * sequence), unit) / sequence)
+
+    def _trained(self) -> list[str]:
+        return [role for role in self.holdings if role != "reference"]
+
+    def _takes_turns(self) -> bool:
+        return any(map(self.job.placement.shares, range(len(self.job.placement.engines))))
+
+    def _training(self) -> Phase:
+        policy, (most, least) = self.policy, map(max, zip(*map(self._activations, self._trained()), strict=True))
+        parts = {"weights": policy.weights, "gradients": policy.gradients, "optimizer": policy.optimizer}
+        parts |= {role: one.on_device for role, one in self.holdings.items() if role != "policy"}
+        parts |= {"buffers": policy.buffers + head_bytes(self.job.hardware.kind), "activations": most}
+        return Phase(parts, self.usable, most - least)
+
+    def _activations(self, role: str) -> tuple[int, int]:
+        """The most that a pass takes, and what it could be brought down to by the settings that are `auto`."""
+        recipe, per_token = self.job.recipe, footprint(self.job.models[role].config, self.job.element)
+        tokens, kept_up_to = self.pass_tokens(role), self.budget(role).recompute_above
+        lean = per_token.offloaded_activations if recipe.train.offload_activations else per_token.recomputed_activations
+        most = max(int(min(tokens, kept_up_to)) * per_token.activations, tokens * lean)
+        fewest = (
+            ceil(longest_unit(recipe) / recipe.parallel.sequence) if recipe.train.micro_tokens == "auto" else tokens
+        )
+        return most, min(most, fewest * (per_token.activations if kept_up_to == float("inf") else lean))
+
+    def _offloaded_activations(self, role: str) -> int:
+        per_token = footprint(self.job.models[role].config, self.job.element)
+        checkpoints = per_token.recomputed_activations - per_token.offloaded_activations
+        return self.job.recipe.train.offload_activations * self.pass_tokens(role) * checkpoints
+
+    def _reference_apart(self) -> Phase:
+        config, parameters = self.job.models["reference"]
+        one_block = self.job.recipe.data.max_length * footprint(config, self.job.element).offloaded_activations // 2
+        return Phase({"reference": parameters.count * self.job.element, "activations": one_block}, self.usable)
+
+    def _in_ranks(self) -> Phase:
+        parts = {"weights": self.policy.weights + self.policy.whole_copy, "optimizer": self.policy.optimizer}
+        parts |= {role: one.at_rest for role, one in self.holdings.items() if role != "policy"}
+        room = sampler_room(self.usable, self.holdings.values(), self.policy)
+        return self._with_cache(parts, self.usable, room, self.job.ranks)
+
+    def _on_engines(self) -> Phase:
+        job, engines = self.job, self.job.placement.engines
+        parts = {"weights": job.models["policy"].parameters.count * job.element // len(engines[0])}
+        limit = self.usable
+        if job.placement.engine == "vllm":
+            limit = int(vllm_memory_share(job.recipe, self._takes_turns()) * job.hardware.memory)
+        return self._with_cache(parts, limit, limit, len(engines))
+
+    def _with_cache(self, parts: dict[str, int], limit: int, room: int, engines: int) -> Phase:
+        """The cache must hold one sample. vLLM's takes all that is left, and the built-in one what it has use for."""
+        job, recipe, config = self.job, self.job.recipe, self.job.models["policy"].config
+        per_token, longest = footprint(config, job.element), recipe.data.max_length
+        parts = parts | {"activations": _SAMPLER_TOKENS * per_token.offloaded_activations}
+        room = min(room, limit - sum(parts.values()))
+        kv = per_token.kv_cache // min(recipe.rollout.tensor_parallel, getattr(config, "num_key_value_heads", 1))
+        if job.placement.engine != "vllm" or job.hardware.kind == "cpu":
+            room = min(room, ceil(count_step(recipe).responses / engines) * longest * kv)
+        cache = max(room, longest * kv)
+        return Phase(parts | {"kv_cache": cache}, limit, cache - longest * kv)

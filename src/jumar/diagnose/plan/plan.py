@@ -1,0 +1,126 @@
+"""From a recipe to its plan, as the fields of `jumar plan --json`."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, replace
+from itertools import chain
+from typing import Any
+
+from jumar.devices.hardware import NAMED, Hardware
+from jumar.diagnose.plan.counters import count_micro_batches, count_step, longest_sample
+from jumar.diagnose.plan.estimate import Estimate
+from jumar.diagnose.plan.job import Job, Models, NoConfig, count_models
+from jumar.diagnose.plan.machine import accelerators, hardware_here
+from jumar.diagnose.plan.nearest import nearest_fit
+from jumar.errors import InputError
+from jumar.jobs.preflight import check_trainable
+from jumar.parallel.placement import Engine, spans
+from jumar.recipe.recipe import Recipe
+from jumar.recipe.reward import JudgeReward
+
+FORMAT = 1
+Plan = dict[str, Any]
+
+
+def make_plan(recipe: Recipe, hardware: Hardware | None = None) -> Plan:
+    """Without `hardware`, for this machine; or for A2 machines, if this one has only a CPU that can't hold the job."""
+    notes, models = _caveats(recipe), Models()
+    try:
+        models = {} if _samples_only(recipe) else count_models(recipe, download=True)
+    except NoConfig as error:
+        notes.insert(0, f"Memory is not planned, for want of the model's config.json: {error}")
+    if not (job := _placed(recipe, hardware, models) if hardware else _here(recipe, models)):
+        job = _placed(recipe, NAMED["a2"], models)
+        notes.append("This is for a2, since this machine has no accelerator. --hardware names other hardware.")
+    plan = describe(job)
+    if plan["fits"] is False and (changes := nearest_fit(job)):
+        plan["nearest"] = [f"{key}={_as_typed(value)}" for key, value in changes.items()]
+    return plan | {"notes": notes}
+
+
+def describe(job: Job) -> Plan:
+    recipe, hardware, placement = job.recipe, job.hardware, job.placement
+    estimate = Estimate(job) if job.models else None
+    micro_tokens = estimate.budget().micro_tokens if estimate else recipe.train.micro_tokens
+    micro_batches = None if micro_tokens == "auto" else count_micro_batches(recipe, job.ranks, micro_tokens)
+    step = asdict(count_step(recipe)) | {"micro_batches": micro_batches, "longest_sample": longest_sample(recipe)}
+    roles = {"trainer": placement.trainer}
+    if recipe.is_rl:
+        roles["sampler"] = placement.trainer
+    roles |= {role: tuple(chain(*stations)) for role, stations in placement.stations.items()}
+    return {
+        "format": FORMAT,
+        "task": recipe.task,
+        "model": recipe.model.path,
+        "hardware": {"name": hardware.name, "devices": job.devices, "host_memory": hardware.host_memory},
+        "step": step | ({"updates": 0, "critic_updates": 0, "micro_batches": 0} if _samples_only(recipe) else {}),
+        "roles": {role: list(ids) for role, ids in roles.items()},
+        "placement": placement.table(),
+        "parameters": {
+            role: {"count": model.parameters.count, "trained": model.parameters.trained}
+            for role, model in job.models.items()
+        },
+        "micro_tokens": None if micro_tokens == "auto" else micro_tokens,
+        "memory": estimate and _memory(estimate),
+        "fits": estimate and estimate.fits,
+        "nearest": None,
+    }
+
+
+def _memory(estimate: Estimate) -> dict[str, Any]:
+    phases = {
+        name: phase.parts | {"total": phase.total, "least": phase.least, "limit": phase.limit}
+        for name, phase in estimate.phases.items()
+    }
+    above = estimate.budget().recompute_above
+    return {
+        "device": phases,
+        "recompute_above": int(above) if above < estimate.pass_tokens() else None,
+        "host": estimate.host,
+        "checkpoint": estimate.checkpoint,
+        "export": estimate.export,
+    }
+
+
+def _here(recipe: Recipe, models: Models) -> Job | None:
+    hardware = hardware_here(recipe)
+    if hardware.kind != "cpu":
+        return _placed(recipe, replace(hardware, per_machine=accelerators(hardware.kind) or 8), models)
+    if recipe.device == "cpu":
+        return _placed(recipe, hardware, models)
+    with suppress(InputError):
+        if models and Estimate(job := _placed(recipe, hardware, models)).fits:
+            return job
+    return None
+
+
+def _placed(recipe: Recipe, hardware: Hardware, models: Models) -> Job:
+    """vLLM is taken to be installed wherever there is an accelerator."""
+    asked = recipe.rollout.engine
+    expected = hardware.kind != "cpu" or recipe.rollout.tensor_parallel > 1
+    engine: Engine = "vllm" if asked == "vllm" or (asked != "torch" and expected) else "torch"
+    return Job.placed(recipe, hardware, models, engine if recipe.is_rl else "torch")
+
+
+def _samples_only(recipe: Recipe) -> bool:
+    return recipe.is_rl and recipe.rollout.engine in ("endpoint", "random")
+
+
+def _caveats(recipe: Recipe) -> list[str]:
+    notes = []
+    try:
+        check_trainable(recipe)
+    except InputError as error:
+        notes.append(f"`jumar train` will refuse this: {error}")
+    if recipe.is_rl and (refills := recipe.algorithm.refills):
+        notes.append(f"To replace groups that teach nothing, a step may sample up to {refills + 1} times as much.")
+    rewards = recipe.reward.values() if isinstance(recipe.reward, dict) else [recipe.reward]
+    if recipe.is_rl and any(isinstance(reward, JudgeReward) and not reward.url for reward in rewards):
+        notes.append("The local judge's memory is not counted.")
+    if recipe.task == "diffusion":
+        notes.append("The text encoder and the VAE are not counted. They encode the data before the model is loaded.")
+    return notes
+
+
+def _as_typed(value: Any) -> str:
+    return spans(tuple(sorted(value))) if isinstance(value, list) else json.dumps(value).strip('"')
