@@ -14,6 +14,7 @@ _TRUTH = dict.fromkeys(["true", "yes", "on", "t", "y", "1"], True)
 _TRUTH |= dict.fromkeys(["false", "no", "off", "f", "n", "0"], False)
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a block of keys"}
 _MOST = 1 << 63
+_NAMED_APART = 20
 
 
 class Job:
@@ -101,8 +102,10 @@ class Job:
     def is_overridden(self, key: str) -> bool:
         return any(_within(key, given) for given in self.overrides)
 
-    def was_asked(self, key: str) -> bool:
-        return any(_within(read, key) or _within(key, read) for read in self._read)
+    def unasked(self) -> list[Any]:
+        """The top-level keys of which nothing has been read."""
+        asked = {key.partition(".")[0] for key in self._read}
+        return [key for key in self.config if str(key) not in asked]
 
     def close(self, idle: Collection[str]) -> list[str]:
         """Accounts for the unread keys, and returns the unknown ones. `idle` has patterns of those with no effect."""
@@ -116,10 +119,12 @@ class Job:
                 self.idle.append(self.spelled.get(key, key))
             elif value is not None:
                 unknown.append(key)
-        for number, key in enumerate(unknown):
-            near = difflib.get_close_matches(key, self._read, 1, 0.88) if number < 20 else []
-            hint = f" Did you mean {near[0]}?" if near else ""
-            self.note(key, f"not a key of {self.system}'s that Jumar knows, so it has no effect.{hint}")
+        said = f"unknown to Jumar as a key of {self.system}'s, and so of no effect."
+        for key in unknown[:_NAMED_APART]:
+            near = difflib.get_close_matches(key[:200], self._read, 1, 0.88)
+            self.note(key, said + (f" Did you mean {near[0]}?" if near else ""))
+        if unknown[_NAMED_APART:]:
+            self.note(", ".join(unknown[_NAMED_APART:]), said)
         return unknown
 
 
@@ -140,13 +145,12 @@ def _within(key: str, block: str) -> bool:
 
 
 def _find(block: Any, key: str) -> Any:
-    """A name may itself have dots."""
-    if isinstance(block, list):
-        block = dict(enumerate(block))
-    for name, value in block.items() if isinstance(block, dict) else ():
-        if key == str(name):
-            return value
-        if key.startswith(f"{name}.") and (found := _find(value, key[len(str(name)) + 1 :])) is not None:
+    """A name may itself have dots, or be a number."""
+    block, parts = dict(enumerate(block)) if isinstance(block, list) else block, key.split(".")
+    for end in range(1, len(parts) + 1) if isinstance(block, dict) else ():
+        name, rest = ".".join(parts[:end]), ".".join(parts[end:])
+        value = block.get(name, block.get(int(name)) if name.isdecimal() and len(name) < 10 else None)
+        if (found := _find(value, rest) if rest else value) is not None:
             return found
     return None
 

@@ -54,13 +54,17 @@ def translate(config: dict[str, Any], arguments: Arguments) -> Job:
     if not job.get("pipeline_cls", "roll.").startswith("roll."):
         job.refuse("pipeline_cls", _OWN_CODE)
 
-    for key in [key for key in whole if not job.was_asked(str(key))]:
+    for key in job.unasked():
         if key in interpolation.variables:  # it is accounted for where it is used
             job.get(str(key))
-        elif key not in config and key not in theirs:  # an included file's, which this job has no use for
+        elif key not in config and not any(
+            str(key) == name.partition(".")[0] for name in theirs
+        ):  # an included file's, which this job has no use for
             job.ignore(str(key))
     if unknown := [key for key in job.close(IDLE) if key in theirs]:
         raise InputError(f"'{unknown[0]}' is a key of neither a recipe nor ROLL.")
+    if idle := [key for key in theirs if key in job.idle]:
+        job.note(", ".join(idle), "your override has no effect here.")
     return job
 
 

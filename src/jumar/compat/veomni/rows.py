@@ -54,7 +54,8 @@ def put(job: Job) -> None:
     job.put("data", overlong="cut")
     own = " The template is the model's own." * (template == "qwen3vl")
     job.note("data.chat_template", f"an answer and its end-of-turn token are trained, not its header or newline.{own}")
-    job.note("data.max_seq_len", f"a longer row loses its end. VeOmni {'kept it whole' if sees else 'cut its start'}.")
+    theirs = "kept it whole" if sees else "cut a dialogue's start"
+    job.note("data.max_seq_len", f"a longer row loses its end. VeOmni {theirs}.")
     if sees:
         _put_vision(job)
 

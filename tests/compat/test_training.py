@@ -1,0 +1,146 @@
+"""Converted jobs train, with only the model, the data, sizes and devices overridden."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from jumar.compat.convert import convert
+from jumar.recipe.load import overridden
+from jumar.recipe.yaml_text import write_yaml
+from tests.support.foreign import AGENTIC, RLVR, assert_same_when_saved
+from tests.support.media import save_picture
+from tests.support.templates import assistant, user
+
+SAMPLES = Path(__file__).parents[3] / "shared/samples"
+CONFIGS = [path for path in sorted(SAMPLES.glob("*/**/*.yaml")) if path.parent.name not in ("config", "data")]
+needs_samples = pytest.mark.skipif(not CONFIGS, reason="needs the two systems' own examples")
+
+SMALL = ["parallel.devices=1", "train.steps=2", "device=cpu"]
+SMALL_RL = [*SMALL, "train.batch_size=2", "rollout.max_new_tokens=4"]
+
+
+def run(job, config, *overrides, model=None):
+    """The metrics, and the names that TensorBoard got."""
+    arguments = [str(config), f"model.path={model or job.model}", *overrides]
+    job.command("train", *arguments)
+    folder = convert(arguments).recipe.output
+    lines = job.lines(run=folder)
+    assert [line["step"] for line in lines] == [1, 2]
+    return lines, EventAccumulator(f"{folder}/tensorboard").Reload().Tags()["scalars"]
+
+
+@pytest.mark.parametrize("column", ["messages", "prompt"])
+def test_an_rlvr_job_of_our_own_learns_from_its_rewards(job, column):
+    Path("mine.py").write_text("def reward(response, row):\n    return float(sum(map(ord, response)) % 2)\n")
+    job.rows({"messages": json.dumps([user(f"{n}?")]), "prompt": f"{n}=", "tag": "sums"} for n in range(4))
+    Path("job.yaml").write_text(write_yaml(overridden(RLVR, [(f"actor_train.data_args.{column}", column)])))
+    lines, names = run(job, "job.yaml", *SMALL_RL, "reward=mine.py:reward", "grading.workers=1")
+    assert lines[0]["grad_norm"] > 0 and {"math_rule/critic/score/mean", "actor/pg_loss"} <= set(names)
+
+
+def test_a_job_with_no_trainer_only_samples(job):
+    Path("job.yaml").write_text(write_yaml(AGENTIC | {"actor_train": None}))
+    lines, names = run(job, "job.yaml", *SMALL_RL)
+    assert "loss" not in lines[0] and "val/env/Lake/success" in names
+
+
+@needs_samples
+def test_every_example_converts_with_no_unknown_key_and_is_the_same_job_when_saved(tmp_path):
+    conversions = [convert([str(path)]) for path in CONFIGS]
+    for conversion in conversions:
+        assert not [note for note in conversion.notes if "unknown to Jumar" in note]
+        assert_same_when_saved(conversion, tmp_path / "saved.yaml")
+    folders = [conversion.recipe.output for conversion in conversions if "ROLL" in conversion.origin]
+    assert len(set(folders)) == len(folders)
+
+
+@needs_samples
+def test_every_example_plans(job, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for path in CONFIGS:
+        job.command("plan", path, "--hardware", "a2", "model.hub=huggingface")
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    "name",
+    ["examples/ascend_examples/qwen3_8b_rlvr_fsdp2", "examples-deepspeed-era/ascend_examples/qwen3_8b_rlvr_deepspeed"],
+)
+def test_rolls_rlvr_examples_train(job, name):
+    rows = job.rows({"messages": json.dumps([user(f"{n}?")]), "ground_truth": "1", "tag": "aime"} for n in range(3))
+    lines, names = run(job, SAMPLES / f"roll/{name}.yaml", *SMALL_RL, f"data.train={rows}", f"data.eval={rows}")
+    assert [line["lr"] for line in lines] == pytest.approx([1e-7, 2e-7])
+    assert {"critic/score/mean", "val_correct/all/mean"} <= set(names)
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    "name",
+    [
+        "agentic_demo/agent_val_frozen_lake_single_node_demo",
+        "qwen2.5-0.5B-agentic/agentic_val_sokoban",
+        "qwen2.5-0.5B-agentic/agentic_rollout_sokoban",
+    ],
+)
+def test_rolls_games_run(job, name):
+    lines, names = run(job, SAMPLES / f"roll/examples/{name}.yaml", *SMALL_RL, "env.max_turns=2", "train.batch_size=1")
+    assert lines[0]["reward"] == pytest.approx(2 * (-0.01 if "lake" in name else -0.25))  # no reply is valid
+    assert "val/score/mean" in names
+
+
+@needs_samples
+def test_rolls_dpo_example_trains(job):
+    rows = job.rows({"instruction": f"{n}?", "input": "", "chosen": "Yes", "rejected": "No"} for n in range(3))
+    config = SAMPLES / "roll/examples/dpo_examples/qwen2.5-3B_dpo_megatron.yaml"
+    lines, names = run(job, config, *SMALL, f"data.train={rows}", f"data.eval={rows}")
+    assert lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-5) and lines[1]["loss"] < lines[0]["loss"]
+    assert "val/actor/acc" in names
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("text/qwen3", "qwen3"),
+        ("text/qwen3-moe", "qwen3_moe"),
+        ("text/qwen3_5_sft", "qwen3_5"),
+        ("multimodal/qwen3_vl/qwen3_vl_dense", "qwen3_vl"),
+    ],
+)
+def test_veomnis_language_examples_train(job, tiny, name, family):
+    from tests.support.vision import save_tiny_vision
+
+    model = tiny(family) if family in ("qwen3", "qwen3_moe") else save_tiny_vision(Path("model"), family)
+    row, flags = {"messages": [user("Hi"), assistant("Hello")]}, []
+    if family == "qwen3_vl":
+        turns = [{"from": "human", "value": "What?\n<image>"}, {"from": "gpt", "value": "Noise"}]
+        row = {"conversations": turns, "images": [str(save_picture(Path("a.png")))]}
+        flags = ["--data.source_name", "sharegpt4v_sft"]
+    flags += ["--data.train_path", job.rows([row]), "--data.max_seq_len", "100", "--train.global_batch_size", "2"]
+    lines, names = run(job, SAMPLES / f"veomni/configs/{name}.yaml", *flags, *SMALL, model=model)
+    assert 100 < lines[0]["tokens"] <= 200 and lines[1]["loss"] < lines[0]["loss"]
+    assert "training/foundation_loss" in names
+
+
+@needs_samples
+@pytest.mark.parametrize("name", ["wan_sft", "wan2.1_I2V_1.3B_lora"])
+def test_veomnis_wan_examples_train(job, name):
+    from tests.support.wan import IMAGE_WIDTH, TEXT_WIDTH, save_clips, save_pipeline
+
+    model, sizes = save_pipeline(Path("wan"), "t2v" if "lora" in name else "i2v"), []
+    if "lora" in name:
+        save_clips(Path("clips"), 2)
+        sizes = ["diffusion.sizes=[48x16]", "--train.wandb.enable=false"]
+    else:
+        Path("clips/train").mkdir(parents=True)
+        Path("clips/metadata.csv").write_text("file_name,text\na.mp4,noise\n")
+        image = {"clip_feature": torch.randn(1, 1, IMAGE_WIDTH), "y": torch.randn(1, 20, 2, 4, 4)}
+        text = {"context": torch.randn(1, 512, TEXT_WIDTH)}
+        clip = {"latents": torch.randn(16, 2, 4, 4), "prompt_emb": text, "image_emb": image}
+        torch.save(clip, "clips/train/a.mp4.tensors.pth")
+    lines, _ = run(job, SAMPLES / f"veomni/configs/dit/{name}.yaml", *SMALL, "data.train=clips", *sizes, model=model)
+    assert lines[0]["grad_norm"] > 0
