@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from jumar.errors import JumarError
 from jumar.objectives.cross_entropy import CrossEntropy
@@ -109,3 +110,13 @@ def test_all_ranks_name_the_place_where_it_began(tiny, ranks, parallel):
     first, second = ranks(2).run(on_ranks, tiny(), **parallel)
     assert first == second
     assert "the output of model.layers.0.mlp.down_proj, on rank " in first and ", at rows.jsonl:3." in first
+
+
+def test_a_clip_whose_latents_are_not_finite_is_named(tmp_path):
+    from tests.support import wan
+
+    folder, clips = wan.save_pipeline(tmp_path, "t2v") / "transformer", wan.random_clips(tmp_path, "t2v")
+    save_file({"latents": torch.full((16, *clips[1].shape), math.nan)}, clips[1].video)
+    learner, recipe = wan.wan_learner(folder)
+    message = failure(learner, wan.noised(clips, recipe.diffusion)[0], Batch([(clip,) for clip in clips]))
+    assert "It began in the data's latents, at 1." in message

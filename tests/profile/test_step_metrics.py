@@ -1,16 +1,20 @@
+import math
 import time
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from jumar.data.feed import Feed
 from jumar.devices.peak import known_tflops
 from jumar.objectives.cross_entropy import CrossEntropy
-from tests.support import oracle
+from tests.support import oracle, vision
+from tests.support.media import save_picture
 from tests.support.ranks import mesh_for
 from tests.support.rig import branching_samples, learner_for, sample_of
+from tests.support.templates import assistant, user
 
 
 def counted(folder, samples, backward=True, **blocks):
@@ -92,3 +96,42 @@ def test_every_step_logs_its_phases_speed_and_memory(job, monkeypatch):
 )
 def test_a_peak_is_known_only_for_the_devices_that_have_it(name, peak):
     assert known_tflops(name) == peak
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_a_vision_towers_arithmetic_counts(tmp_path, family):
+    folder = vision.save_tiny_vision(tmp_path, family)
+    picture = save_picture(tmp_path / "picture.png", 60, 100, 0)
+    sample = vision.chat_of(folder).dialogue([user("<image>What?", images=[picture]), assistant("Noise.")])
+    learner = learner_for(folder)
+    with FlopCounterMode(display=False) as counter:
+        learner.trainees["policy"].evaluate([(sample,)], CrossEntropy())
+    config = learner.trainees["policy"].backend.blueprint.config
+    text, tower, length = config.text_config, config.vision_config, len(sample)
+    recurrent = getattr(text, "layer_types", []).count("linear_attention")
+    rest = 4 * (4 * len(sample.media[0])) ** 2 * tower.hidden_size * tower.depth
+    rest += attention(text, length * (length + 1) // 2) // text.num_hidden_layers * (text.num_hidden_layers - recurrent)
+    if recurrent:
+        state = text.linear_num_value_heads * text.linear_key_head_dim * text.linear_value_head_dim
+        convolutions = sum(
+            math.prod(shape)
+            for name, shape in learner.trainees["policy"].backend.blueprint.shapes.items()
+            if "conv1d" in name
+        )
+        rest += length * (6 * state * recurrent + 2 * convolutions)
+    assert learner.meter.flops == products_with_weights(counter) + rest
+
+
+def test_a_video_models_arithmetic_is_what_torch_counts_in_diffusers(tmp_path):
+    from diffusers import WanTransformer3DModel
+
+    from tests.support import wan
+
+    folder, clips = wan.save_pipeline(tmp_path, "i2v") / "transformer", wan.random_clips(tmp_path, "i2v")
+    learner, recipe = wan.wan_learner(folder)
+    objective, units = wan.noised(clips, recipe.diffusion)
+    learner.trainees["policy"].evaluate(units, objective)
+    stock = WanTransformer3DModel.from_pretrained(folder).requires_grad_(False)
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # whose products torch can count
+        wan.stock_loss(stock, [clip for (clip,) in units])
+    assert learner.meter.flops == counter.get_total_flops()

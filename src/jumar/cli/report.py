@@ -9,9 +9,7 @@ from jumar.errors import InputError
 def report(
     runs: Annotated[
         list[Path],
-        typer.Argument(
-            metavar="RUN...", help="Run folders, to overlay; or a profiler's trace or folder, to summarise."
-        ),
+        typer.Argument(metavar="RUN...", help="Run folders; or a profiler's trace or folder, to summarise."),
     ],
     output: Annotated[Path | None, typer.Option(help="Unset, report.html in the first run's folder.")] = None,
 ) -> None:

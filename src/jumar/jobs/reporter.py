@@ -11,15 +11,19 @@ from jumar.recipe.load import to_yaml
 from jumar.recipe.recipe import Recipe
 from jumar.runs.folder import RunFolder
 from jumar.runs.progress import Display
-from jumar.runs.report.secrets import secrets_of
-from jumar.runs.report.write import end_run
+from jumar.runs.report.ending import note_end, write_report
+from jumar.runs.report.secrets import Mask, secrets_of
 from jumar.runs.trackers import Trackers
 from jumar.types import Metrics
 
+_LIBRARIES = ("jumar", "torch", "torch-npu", "transformers", "diffusers", "peft", "vllm", "vllm-ascend", "deepspeed")
+
 
 class Reporter:
-    def __init__(self, recipe: Recipe, folder: RunFolder, done: int, steps: int | None, cleanup: ExitStack) -> None:
-        self._folder, self._secrets = folder, secrets_of(recipe)
+    def __init__(
+        self, recipe: Recipe, folder: RunFolder, done: int, steps: int | None, cleanup: ExitStack, ranks: int = 1
+    ) -> None:
+        self._folder, self._mask, self._ranks = folder, Mask(secrets_of(recipe)), ranks
         folder.rewind(done)
         folder.write("recipe.yaml", to_yaml(recipe))
         folder.amend({"versions": _versions(), "steps": steps, "ended": None})
@@ -56,23 +60,15 @@ class Reporter:
         stopped = isinstance(error, Interrupted | KeyboardInterrupt)
         state = "finished" if error is None else "stopped" if stopped else "failed"
         message = "" if error is None else str(error) if isinstance(error, JumarError) else repr(error)
-        if page := end_run(self._folder, state, message, self._secrets):
+        note_end(self._folder, state, message, self._mask)
+        # When one of several ranks fails, the launcher soon kills them all, and then writes the report itself.
+        if (error is None or self._ranks == 1) and (page := write_report(self._folder, self._mask)):
             self.display.say(f"The report is in {page}")
 
 
 def _versions() -> dict[str, str]:
     found = {}
-    for name in (
-        "jumar",
-        "torch",
-        "torch-npu",
-        "transformers",
-        "diffusers",
-        "peft",
-        "vllm",
-        "vllm-ascend",
-        "deepspeed",
-    ):
+    for name in _LIBRARIES:
         with suppress(PackageNotFoundError):
             found[name] = version(name)
     return found | {"python": platform.python_version()}

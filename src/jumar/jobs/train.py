@@ -22,6 +22,7 @@ from jumar.recipe.recipe import Recipe
 from jumar.runs.folder import RunFolder
 from jumar.runs.log import SharedLog
 from jumar.runs.pulse import Pulse
+from jumar.runs.report.secrets import remember_secrets
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ def train(
     site: Site | None = None,
 ) -> None:
     """`environment` has the device's variables in force, for the record. `pulse` is what a launcher watches."""
+    remember_secrets(recipe)
     pulse, shared_log = pulse or Pulse(), SharedLog(mesh.peers)
     pulse.stop.aloud = mesh.peers.rank == 0
     with ExitStack() as signals, pulse.patient(), shared_log.installed(), ExitStack() as cleanup:
@@ -69,7 +71,8 @@ class _Job:
         self.gauges = Gauges(context, self.learner.meter)
         self.reporter = None
         if context.is_first:
-            self.reporter = Reporter(recipe, context.folder, self.saver.step, self.task.steps, context.cleanup)
+            done, ranks = self.saver.step, context.mesh.peers.size
+            self.reporter = Reporter(recipe, context.folder, done, self.task.steps, context.cleanup, ranks)
             self._announce(checkpoint)
             self.recorder.check_steps(self.saver.step, self.task.steps)
 

@@ -21,6 +21,8 @@ from jumar.launch.verdict import STOPPED, Crash, RankState, Verdict, judge
 from jumar.launch.work import Work
 from jumar.recipe.recipe import Recipe
 from jumar.runs.folder import RunFolder
+from jumar.runs.report.ending import report_failure
+from jumar.runs.report.secrets import Mask, secrets_of
 from jumar.runs.signals import StopRequest, show_cursor
 
 log = logging.getLogger(__name__)
@@ -50,12 +52,16 @@ def oversee(recipe: Recipe, place: Place, start: Start) -> None:
     nodes = Nodes(place, options.hang_seconds)
     with StopRequest(aloud=False) as stop:
         for attempt in count():
+            began = time.time()
             with ExitStack() as cleanup:
                 processes, wait = start(attempt, cleanup)
                 judging = _Judge(nodes, place, recipe, attempt) if place.node == 0 else None
                 verdict, again = _watch(processes, wait, nodes, place.node, attempt, stop, judging)
-            if verdict.crash and place.node == 0:
-                RunFolder(Path(recipe.output).expanduser()).note("ERROR", verdict.message)
+            if verdict.status and place.node == 0:
+                folder = RunFolder(Path(recipe.output).expanduser())
+                if verdict.crash:
+                    folder.note("ERROR", verdict.message)
+                report_failure(folder, verdict.message, began, Mask(secrets_of(recipe)))
             if not again:
                 break
             if place.first_device == 0:

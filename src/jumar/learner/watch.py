@@ -46,6 +46,9 @@ class Watch:
 
     def _begin(self, model: nn.Module, inputs: tuple[Any, ...]) -> None:
         self._micro, self._passes, self._checks = inputs[0], self._passes + 1, 0
+        for name, value in vars(self._micro).items():
+            if _is_float(value):  # clips come as numbers, not tokens
+                self._check(f"the data's {name}", value)
 
     def _end(self, model: nn.Module, inputs: Any, scores: Scores) -> None:
         self._check("the output of the model's head", scores.values, of_targets=True)

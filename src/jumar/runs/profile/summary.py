@@ -22,8 +22,9 @@ _SHARES = (
     (
         "sampling",
         0.5,
-        "Sampling and grading",
-        "Try vLLM (rollout.engine), rollout.max_staleness: 1 on devices of its own, or fewer rollout.max_new_tokens.",
+        "Sampling, with grading,",
+        "Give the sampler devices of its own (placement.sampler) and let it run ahead (rollout.max_staleness), "
+        "or lower rollout.max_new_tokens.",
     ),
     (
         "communication",

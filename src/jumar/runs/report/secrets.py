@@ -1,4 +1,4 @@
-"""A report gets passed around, so whatever looks like a key is taken out of every text on it."""
+"""Reports and logs get passed around, so whatever looks like a key is taken out of every text in them."""
 
 import os
 import re
@@ -14,14 +14,21 @@ _SHORTEST = 8  # masking a shorter value would garble ordinary text
 _SECRET_VARIABLE = re.compile(r"(^|_)(API_?KEY|ACCESS_KEY|TOKEN|SECRET|PASSWORD|PASSWD)(_|$)")
 _SHAPES = (
     r"(?<=://)[^/@\s]{1,512}(?=@)",
-    r"(?:(?<=[?&_-]key=)|(?<=apikey=)|(?<=token=)|(?<=secret=)|(?<=password=)|(?<=signature=)|(?<=Bearer ))[\w.~+/%-]{8,}",
+    r"(?:(?<=[?&_-]key=)|(?<=apikey=)|(?<=token=)|(?<=secret=)|(?<=password=)|(?<=signature=))[\w.~+/%-]{8,}",
+    r"(?<=Bearer )[\w.~+/=-]{16,}",
     r"\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,})",
 )
+
+_remembered: set[str] = set()
 
 
 class Mask:
     def __init__(self, known: Iterable[str] = ()) -> None:
-        values = {*known, *(value.strip() for name, value in os.environ.items() if _is_secret(name, value))}
+        values = {
+            *known,
+            *_remembered,
+            *(value.strip() for name, value in os.environ.items() if _is_secret(name, value)),
+        }
         self._values = sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
         self._shapes = re.compile("|".join(_SHAPES))
 
@@ -33,6 +40,15 @@ class Mask:
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         return [self(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def remember_secrets(recipe: Recipe) -> None:
+    """From now on, every mask in this process hides them."""
+    _remembered.update(secrets_of(recipe))
+
+
+def masked(text: str) -> str:
+    return Mask()(text)
 
 
 def secrets_of(recipe: Recipe) -> set[str]:

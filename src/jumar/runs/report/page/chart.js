@@ -52,8 +52,8 @@ function nearest(points, step) {
 
 // A series is {label, colour, points}, with `heldOut` for evaluations. `marks` are steps that were not finite.
 class Chart {
-  constructor(series, { format = figure, marks = [], margin = 0 } = {}) {
-    Object.assign(this, { series, format, marks, margin, log: false });
+  constructor(series, { format = figure, marks = [], margin = 0, fromZero = false, exact = false } = {}) {
+    Object.assign(this, { series, format, marks, margin, fromZero, exact, log: false });
     this.node = h("div.plot", {
       pointermove: (event) => this.point(event),
       pointerleave: () => this.leave(),
@@ -68,7 +68,7 @@ class Chart {
   draw() {
     view.charts.add(this);
     if (!(this.width = this.node.clientWidth)) return;
-    const steps = this.series.flatMap(({ points }) => [points[0][0], points.at(-1)[0]]);
+    const steps = runs.flatMap(({ metrics, evals }) => [metrics, evals].flatMap(({ steps }) => [steps[0], steps.at(-1)]));
     const [first, last] = view.range ?? [lowest(steps), highest(steps)];
     const margin = this.margin || (first === last ? 1 : 0);
     [this.first, this.last] = [first - margin, last + margin];
@@ -104,20 +104,21 @@ class Chart {
 
   extent() {
     const values = this.series.flatMap(({ points }) => points.filter(this.visible).map(([, value]) => value));
-    return [lowest(values), highest(values)];
+    return [lowest(this.fromZero && !this.log ? [0, ...values] : values), highest(values)];
   }
 
   shapes(x, y) {
-    return this.series.map(({ points, colour, heldOut }) => {
-      const shown = points.filter(this.visible), smooth = !heldOut && view.smoothing > 1, style = { color: colour };
+    const layers = this.series.map(({ points, colour, heldOut }) => {
+      const shown = points.filter(this.visible), smooth = !heldOut && !this.exact && view.smoothing > 1, style = { color: colour };
       const line = (own, kind) => svg("path", { class: kind, d: path(own, x, y), style });
       const dots = shown.length <= (heldOut ? 40 : 1) ? shown : [];
       return [
         smooth && line(shown, "line raw"),
         line(smooth ? smoothed(shown, view.smoothing) : shown, heldOut ? "line held-out" : "line"),
-        dots.map(([step, value]) => svg("circle", { class: "dot", cx: x(step), cy: y(value), r: 3.5, style })),
+        dots.map(([step, value]) => svg("circle", { class: "dot", cx: x(step), cy: y(value), r: dots.length > 8 ? 2 : 3.5, style })),
       ];
     });
+    return [0, 1, 2].map((depth) => layers.map((own) => own[depth]));
   }
 
   stepAt(event) {

@@ -26,7 +26,7 @@ function curve(name) {
   const series = seriesOf(name), format = formatOf(name);
   if (!series.length) return null;
   const marks = ["loss", "grad_norm"].includes(name) ? runs.flatMap((run) => run.metrics.not_finite) : [];
-  const chart = new Chart(series, { format, marks });
+  const chart = new Chart(series, { format, marks, fromZero: SPEED.includes(name), exact: name === "lr" });
   const toggle = (event) => {
     event.target.setAttribute("aria-pressed", (chart.log = !chart.log));
     chart.draw();
@@ -50,13 +50,18 @@ function curvesSection() {
   if (!names.length) return h("p.empty", "No step has finished yet.");
   const valuesOf = (name) => seriesOf(name).flatMap(({ points }) => points.map(([, value]) => value));
   const isFlat = (name) => !["loss", "reward"].includes(name) && new Set(valuesOf(name)).size === 1;
-  const flat = names.filter(isFlat), moving = names.filter((name) => !flat.includes(name));
-  const main = moving.filter((name) => !name.includes("/")), rest = moving.filter((name) => name.includes("/"));
-  return [
-    h("div.grid", main.map(curve)),
-    flat.length > 0 && h("p.flat", "Constant", flat.map((name) => h("span", h("code", name), formatOf(name)(valuesOf(name)[0])))),
-    rest.length > 0 && h("details", h("summary", `${rest.length} more, by domain, environment or model`), h("div.grid", rest.map(curve))),
-  ];
+  const chip = (name) => h("span", h("code", name), formatOf(name)(valuesOf(name)[0]));
+  return taggedFolded(names, (own) => [
+    h("div.grid", own.filter((name) => !isFlat(name)).map(curve)),
+    own.some(isFlat) && h("p.flat", "Constant", own.filter(isFlat).map(chip)),
+  ]);
+}
+
+// Metrics such as math/reward are many, and wait behind a fold.
+function taggedFolded(names, show) {
+  const tagged = names.filter((name) => name.includes("/"));
+  const fold = tagged.length > 0 && h("details", h("summary", `${tagged.length} more, by domain, environment or model`), show(tagged));
+  return [show(names.filter((name) => !tagged.includes(name))), fold];
 }
 
 function curveControls() {
@@ -82,13 +87,14 @@ function evaluationSection() {
   return evaluated.length > 0 && evaluated.map(({ evals, name, colour }) => {
     const last = evals.steps.length - 1, count = Math.min(last + 1, 9);
     const shown = Array.from({ length: count }, (_, place) => Math.round((place * last) / Math.max(count - 1, 1)));
-    const rows = Object.entries(evals.values).map(([metric, values]) => {
-      const format = formatOf(metric), change = known(values).at(-1) - known(values)[0];
+    const row = (metric) => {
+      const values = evals.values[metric], format = formatOf(metric), change = known(values).at(-1) - known(values)[0];
       const signed = change ? (change > 0 ? "+" : "") + format(change).replace("%", " points") : "–";
       return [h("code", metric), ...shown.map((index) => format(values[index])), h("b", signed)];
-    });
+    };
     const heads = ["Metric", ...shown.map((index) => `Step ${whole(evals.steps[index])}`), "Change"];
-    return h("div.card.numbers", runs.length > 1 && h("h3", swatch(colour), name), table(heads, rows));
+    return h("div.card.numbers", runs.length > 1 && h("h3", swatch(colour), name),
+      taggedFolded(Object.keys(evals.values), (metrics) => table(heads, metrics.map(row))));
   });
 }
 

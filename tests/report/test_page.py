@@ -1,0 +1,129 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+from selenium.webdriver import ActionChains
+
+from jumar.runs.folder import RunFolder
+from jumar.runs.profile.digest import Digest, Operator
+from jumar.runs.profile.store import keep
+
+MARKUP = (
+    "</script><!--<script>document.title='run'</script><img src=x onerror=\"document.title='run'\"><u>&amp; $data\u2028"
+)
+
+
+def made_up_run(name, lines, recipe=None):
+    (folder := RunFolder(Path(name))).create()
+    folder.describe("train", {"ended": {"state": "finished"}})
+    folder.write_lines("metrics.jsonl", lines)
+    folder.write("recipe.yaml", json.dumps(recipe or {"task": "sft"}))
+    return folder
+
+
+def opened(job, page, *runs):
+    job.command("report", *runs)
+    return page.open(Path(runs[0], "report.html"))
+
+
+def test_markup_stays_text_wherever_it_comes_from(job, page):
+    lines = [{"step": step, "loss": step, MARKUP: step, "__proto__": step, "constructor": 1} for step in (1, 2)]
+    folder = made_up_run("<u>run", lines, {"task": MARKUP, "model": {"path": MARKUP}})
+    folder.amend({"versions": {MARKUP: MARKUP}, "ended": {"state": "failed", "message": MARKUP + "!"}})
+    folder.note("WARNING", MARKUP + "?")
+    keep(
+        folder,
+        1,
+        [Digest(rank=0, compute=1, operators=[Operator(name=MARKUP, seconds=1, calls=1)], operator_seconds=1)],
+    )
+    pictures = ["data:image/svg+xml,<svg onload='x'/>", "picture.png"]
+    messages = [
+        {"role": MARKUP, "content": "Look.", "images": pictures},
+        {"role": "assistant", "content": MARKUP + "."},
+    ]
+    folder.write_lines("rollouts/step-1.jsonl", [{"group": 0, "reward": 1, "origin": MARKUP, "messages": messages}])
+
+    opened(job, page, "<u>run")
+    assert page.texts(".message.own p") == [MARKUP + "."] and page.texts(".message .note") == pictures
+    assert page.texts("#warnings .notice > p") == [MARKUP + "!", MARKUP + "?"]
+    assert page.texts(".profile code") == [MARKUP] and {MARKUP, "__proto__"} <= set(page.texts(".curve h3"))
+    assert page.browser.title == "<u>run · Jumar" and not page.all("img, u") and len(page.all("script")) == 2
+    assert page.browser.execute_script("return performance.getEntriesByType('resource')") == []
+
+
+def test_ten_thousand_steps_keep_their_spike_and_can_be_zoomed_and_overlaid(job, page):
+    def line(step):
+        loss = {4321: 9, 7000: math.nan}.get(step, 2 + math.sin(step) / 4)
+        return {"step": step, "loss": loss, "seconds": 4, "time/data": 1, "time/forward_backward": 3}
+
+    made_up_run("a/run", map(line, range(1, 10_001)), {"seed": 1, "task": "sft"})
+    made_up_run("b/run", [{"step": step, "loss": 3} for step in range(1, 101)], {"seed": 2, "task": "sft"})
+    opened(job, page, "a/run", "b/run")
+    assert page.texts("#recipe > .card td") == ["seed", "1", "2"]
+    assert page.texts(".phases td") == ["Data", "1 s", "25.0%", "Forward and backward", "3 s", "75.0%"]
+
+    loss = "[data-metric=loss]"
+    long, short = (path.get_attribute("d") for path in page.all(f"{loss} .raw"))
+    points = np.array([point.split() for point in long[1:].split("L")], float)
+    assert len(points) < 2 * page.one(f"{loss} .plot").rect["width"] and short and len(page.all(f"{loss} .mark")) == 1
+    spike = points[points[:, 1].argmin()]
+    assert abs((spike[0] - points[0, 0]) / np.ptp(points[:, 0]) - 0.4321) < 0.005 and spike[1] < 20
+
+    plot = page.one(f"{loss} .plot")
+    for _ in range(2):
+        points = np.array([p.split() for p in page.all(f"{loss} .raw")[0].get_attribute("d")[1:].split("L")], float)
+        at = int(points[points[:, 1].argmin(), 0] - plot.rect["width"] / 2)
+        ActionChains(page.browser, 0).move_to_element_with_offset(plot, at - 20, 0).click_and_hold().move_by_offset(
+            40, 0
+        ).release().perform()
+    first, last = page.browser.execute_script("return view.range")
+    assert first < 4321 < last < first + 30
+    at = page.browser.execute_script("return liveCharts()[0].x(4321)") - plot.rect["width"] / 2
+    ActionChains(page.browser, 0).move_to_element_with_offset(plot, int(at), 0).perform()
+    assert page.texts(".tooltip b, .tooltip span:not(.swatch)") == [
+        "Step 4,321",
+        "a/run, training",
+        "9",
+        "b/run, training, step 100",
+        "3",
+    ]
+
+    page.choose("Run", "b/run")
+    assert not page.all(".phases") and "seed: 2" in page.texts(".yaml")[0]
+
+
+def test_a_real_runs_transcripts_can_be_browsed_in_light_and_dark(job, page):
+    envs = [{"name": "sokoban", "max_turns": 2, "options": {"dim_room": [6, 6], "num_boxes": 1}}]
+    envs += [{"name": "frozen_lake", "max_turns": 2, "options": {"render_mode": "rgb_array"}}]
+    rollout = {"engine": "random", "group_size": 2, "eval": {"levels": 2}}
+    job.recipe(task="agentic", env=envs, rollout=rollout, train={"steps": 2, "batch_size": 2})
+    job.rollout()
+    page.open(Path("run/report.html"))
+    assert len(page.all(".episodes button")) == 4 and "success" in page.texts("#evaluation code")
+    board = page.all(".board")[0]
+    assert board.get_attribute("aria-label") in job.lines("evals/step-0.jsonl")[0]["messages"][0]["content"]
+    assert len(board.find_elements("css selector", "span")) == 36 and len(board.find_elements("css selector", "i")) == 2
+
+    page.one("input").send_keys("FROZEN")
+    assert len(page.all(".episodes button")) == 2 and page.all(".chat img")[0].get_property("naturalWidth") == 128
+    page.one("input").send_keys("?")
+    assert page.texts(".chat") == ["No episode matches."]
+
+    before = page.one("body").value_of_css_property("background-color")
+    page.one(".theme").click()
+    assert page.one("body").value_of_css_property("background-color") != before
+
+
+def test_preview_clips_play(job, page):
+    from jumar.jobs.previews import _as_mp4
+
+    made_up_run("run", [], {"task": "diffusion", "diffusion": {"preview": {"prompts": [{"text": "A cat."}]}}})
+    for step in (0, 50):
+        Path(f"run/previews/step-{step}").mkdir(parents=True)
+        Path(f"run/previews/step-{step}/0.mp4").write_bytes(_as_mp4(np.zeros((5, 32, 48, 3), np.uint8), 8))
+    opened(job, page, "run")
+    assert page.texts("#previews h3, figcaption") == ["A cat.", "Step 0", "Step 50"]
+    assert page.texts("#curves .empty") == ["No step has finished yet."]
+    play = "const [video, done] = arguments; video.muted = true; video.play().then(() => done(video.videoWidth), done)"
+    assert page.browser.execute_async_script(play, page.all("video")[1]) == 48
