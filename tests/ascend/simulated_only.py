@@ -11,6 +11,7 @@ from jumar.kernels.examples import Sizes
 from jumar.kernels.selection import EVERY
 from jumar.objectives.cross_entropy import CrossEntropy
 from jumar.parallel.mesh import Mesh
+from jumar.types import Batch
 from tests.ascend.test_acceptance import CHATS, SAMPLES, sft, train
 from tests.support import npu_device, npu_operators
 from tests.support.npu_on_cpu import forget_selection, record_calls
@@ -41,16 +42,17 @@ def test_the_device_refuses_what_an_npu_would(device, mistake, message):
         mistake(torch.ones(4, device=device.torch))
 
 
-def test_a_model_calls_every_fused_operator_and_waits_in_no_layer(tiny, device, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_a_step_calls_every_fused_operator_and_waits_in_no_layer(tiny, device, monkeypatch, family):
     called = record_calls(monkeypatch)
     waits = []
     for layers in (1, 3):
-        learner = learner_for(tiny("qwen3_moe", num_hidden_layers=layers), mesh=Mesh(device))
+        learner = learner_for(tiny(family, num_hidden_layers=layers), mesh=Mesh(device))
         for _ in range(2):  # The first may build the mask.
             npu_device.calls.clear()
-            learner.trainees["policy"].accumulate([(sample,) for sample in SAMPLES], CrossEntropy())
+            learner.step(Batch([(sample,) for sample in SAMPLES]), CrossEntropy(), 1)
         waits.append(npu_device.calls["wait"])
-    assert called == npu_operators.STAND_INS.keys()
+    assert family == "qwen3" or called == npu_operators.STAND_INS.keys()
     assert waits[0] == waits[1] > 0
 
 

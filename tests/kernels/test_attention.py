@@ -27,7 +27,7 @@ def test_chains_attend_as_a_dense_tree_mask_does(monkeypatch, reference, group_k
     sequences = [trunk, [*trunk[:40], *[7] * 270], [*trunk[:40], 7, 8], [*trunk[:299], 1], trunk[:10], [9]]
     tree = build_tree([np.array(sequence, np.int32) for sequence in sequences], share)
     torch.manual_seed(0)
-    q, k, v = (torch.randn(len(tree), heads, 8, requires_grad=True) for heads in (4, 2, 2))
+    q, k, v = (torch.randn(8, heads, len(tree)).transpose(0, 2).requires_grad_() for heads in (4, 2, 2))  # strided
     grad = torch.randn_like(q)
 
     actual = attention(q, k, v, chains.group_chains(tree.chain_lengths, tree.chain_paths, q.device), 0.4)

@@ -8,10 +8,11 @@ from jumar.kernels import head
 from jumar.kernels.head import head_scores
 
 
-@pytest.mark.parametrize("chunk", [1, 1 << 22])
+@pytest.mark.parametrize(("chunk", "kept"), [(1, 0), (1, 6 * 256), (1, 1 << 25), (1 << 22, 1 << 25)])
 @pytest.mark.parametrize("temperature", [0.6, 1.0])
 @pytest.mark.parametrize("entropy", [True, False])
-def test_chunks_give_the_whole_softmaxs_values_and_gradients(monkeypatch, chunk, temperature, entropy):
+def test_chunks_give_the_whole_softmaxs_values_and_gradients(monkeypatch, chunk, kept, temperature, entropy):
+    monkeypatch.setattr(head, "_KEPT_LOGITS", kept)
     monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", chunk)
     torch.manual_seed(0)
     hidden, weight = torch.randn(6, 16, requires_grad=True), torch.randn(700, 16, requires_grad=True)

@@ -32,6 +32,13 @@ def test_every_gradient_is_the_stock_models_however_samples_are_packed(tiny, fam
             assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-5)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_padding_tokens_embedding_gets_no_gradient_from_the_input(tiny, tied):
+    folder = tiny(pad_token_id=int(SAMPLES[0].tokens[2]), tie_word_embeddings=tied)
+    actual = accumulated(learner_for(folder, train={"micro_tokens": 75}), UNITS, CrossEntropy())[1]
+    oracle.assert_same_gradients(actual, expected(folder)[1])
+
+
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
 def test_recomputing_runs_each_block_twice_and_changes_nothing(tiny, family):
     learner = learner_for(tiny(family), train={"recompute": True})

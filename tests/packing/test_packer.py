@@ -23,10 +23,11 @@ def tree_of(units, load, share=True):
     st.integers(1, 60),
     st.integers(1, 5),
     st.booleans(),
+    st.none() | st.integers(1, 30),
 )
-def test_each_unit_is_packed_once_and_only_a_lone_one_exceeds_the_budget(sequences, budget, ranks, share):
+def test_each_unit_is_packed_once_and_only_a_lone_one_exceeds_the_budget(sequences, budget, ranks, share, enough):
     units = [unit_of(*unit) for unit in sequences]
-    rounds = pack(units, budget, ranks, share)
+    rounds = pack(units, budget, ranks, share, enough)
     assert all(len(loads) == ranks and loads[0].units for loads in rounds)
     loads = [load for loads in rounds for load in loads if load.units]
     assert sorted(index for load in loads for index in load.units) == list(range(len(units)))
@@ -56,6 +57,15 @@ def test_a_group_that_fits_is_not_split():
 def test_a_tree_above_the_budget_is_split_between_samples_that_still_share():
     units = groups(count=1, members=8, prompt=100, response=25)
     assert [len(tree_of(units, load)) for (load,) in pack(units, budget=200)] == [200, 200]
+
+
+def test_a_micro_batch_grows_past_enough_only_to_share():
+    def sizes(units):
+        return [len(tree_of(units, load)) for (load,) in pack(units, budget=5000, enough=200)]
+
+    assert sizes([unit_of([first] * 100) for first in range(6)]) == [200] * 3
+    assert sizes(groups(count=2, members=8, prompt=100, response=100)) == [900] * 2
+    assert sizes(groups(count=1, members=8, prompt=100, response=100)) == [900]
 
 
 def test_ranks_get_even_shares():

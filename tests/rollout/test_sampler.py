@@ -12,6 +12,7 @@ from jumar.devices.cpu import Cpu
 from jumar.errors import JumarError
 from jumar.models.assets import FAMILIES
 from jumar.rollout.engine.choice import extend
+from jumar.rollout.engine.cohort import Cohort
 from jumar.rollout.engine.engine import Limits
 from jumar.rollout.engine.sampler import TorchSampler
 from jumar.rollout.engine.sequence import Sequence
@@ -70,6 +71,17 @@ def test_logprobs_are_the_stock_models_at_the_temperature(tiny, family, temperat
     for asked, answer in zip(requests, sample(tiny(family), requests), strict=True):
         assert len(answer.tokens) == asked.max_new_tokens
         assert_stock_logprobs(stock, asked, answer)
+
+
+def test_bfloat16_keys_with_a_large_bias_still_get_their_own_scores():
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(41, 1, 64, generator=generator) for _ in range(3))
+    q[..., 0], k[..., 0] = 20, 200  # adds 500 to every score, where bfloat16 moves in steps of 2
+    q, k, v = q.bfloat16(), k.bfloat16(), v.bfloat16()
+    cohort = Cohort([(torch.stack([k[:-1], v[:-1]])[None], [Sequence(request([1]), decode)])])
+    cohort.make_room()
+    expected = (q[-1].double() @ k[:, 0].double().T / 8).softmax(-1) @ v[:, 0].double()
+    torch.testing.assert_close(cohort.attend(0, q[-1:], k[-1:], v[-1:], 1 / 8)[0].double(), expected, atol=0.01, rtol=0)
 
 
 def test_top_k_and_top_p_limit_the_tokens_but_not_the_logprobs(tiny):

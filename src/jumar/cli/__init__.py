@@ -1,13 +1,25 @@
 """The commands. Nothing here imports torch before a command needs it."""
 
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
-from jumar.cli.docker import docker
-from jumar.cli.failures import report
+from jumar.cli import (
+    compare,
+    convert,
+    docker,
+    doctor,
+    export,
+    failures,
+    init,
+    plan,
+    report,
+    rollout,
+    score,
+    train,
+    verify,
+)
+from jumar.cli.recipes import CONTEXT
 from jumar.runs.log import show_log
 
 app = typer.Typer(
@@ -16,11 +28,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for name in "init train rollout score plan verify compare report export convert doctor".split():  # noqa: SIM905
-    if find_spec(f"jumar.cli.{name}"):
-        module = import_module(f"jumar.cli.{name}")
-        app.command(context_settings=getattr(module, "CONTEXT", None))(getattr(module, name))
-app.add_typer(docker, name="docker")
+app.command()(init.init)
+for takes_a_recipe in (train.train, rollout.rollout, plan.plan, verify.verify, convert.convert):
+    app.command(context_settings=CONTEXT)(takes_a_recipe)
+for command in (score.score, compare.compare, report.report, export.export, doctor.doctor):
+    app.command()(command)
+app.add_typer(docker.docker, name="docker")
 
 
 def main() -> None:
@@ -28,4 +41,4 @@ def main() -> None:
     try:
         app(prog_name="jumar")
     except Exception as error:
-        sys.exit(report(error))
+        sys.exit(failures.report(error))

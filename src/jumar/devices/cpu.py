@@ -1,3 +1,4 @@
+import ctypes
 import os
 import platform
 import resource
@@ -21,6 +22,11 @@ class Cpu(Device):
     @classmethod
     def count(cls) -> int:
         return 1
+
+    def release_threads(self) -> None:
+        """OpenMP keeps a team for each thread. With more of them than cores, it sleeps after every operator."""
+        if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+            pause(1)
 
     def name(self) -> str:
         return f"{platform.machine()} CPU"

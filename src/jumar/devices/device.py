@@ -59,6 +59,10 @@ class Device(ABC):
         """Waits for everything that was queued."""
         torch.get_device_module(self.kind).synchronize(self.torch)
 
+    def release_threads(self) -> None:
+        """Says that another thread will compute for a while."""
+        return
+
     def release_memory(self) -> None:
         """Hands back what the allocator keeps of freed tensors."""
         getattr(torch.get_device_module(self.kind), "empty_cache", lambda: None)()

@@ -26,7 +26,12 @@ class VarlenAttention(Protocol):
 
 
 def _over_chains(kernel: VarlenAttention) -> Callable[[Tensor, Tensor, Tensor, list[ChainGroup], float], Tensor]:
-    return lambda q, k, v, groups, scale: _ChainAttention.apply(q, k, v, groups, scale, kernel)
+    return lambda q, k, v, groups, scale: _ChainAttention.apply(*map(_dense_rows, (q, k, v)), groups, scale, kernel)
+
+
+def _dense_rows(x: Tensor) -> Tensor:
+    """Flash kernels take a stride of 1 on the last axis for granted, and the CPU's does not check it."""
+    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 class _ChainAttention(torch.autograd.Function):
@@ -45,7 +50,7 @@ class _ChainAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, *all_stats = ctx.saved_tensors
-        groups, scale, kernel = ctx.call
+        (groups, scale, kernel), grad = ctx.call, _dense_rows(grad)
         dq = torch.empty_like(q)
         dk, dv = (torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (k, v))
         for group, stats in zip(groups, all_stats, strict=True):

@@ -15,14 +15,43 @@ def _reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat([-second, first], dim=-1) * sin
 
 
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, back: bool = False) -> Tensor:
+    out = x * cos
+    (first, second), (out_first, out_second), sines = x.chunk(2, -1), out.chunk(2, -1), sin.chunk(2, -1)
+    out_first.addcmul_(second, sines[back], value=1 if back else -1)
+    out_second.addcmul_(first, sines[not back], value=-1 if back else 1)
+    return out
+
+
+class _InPlace(torch.autograd.Function):
+    """Two passes over memory each way, where the reference makes five."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turned(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turned(grad, cos, sin, back=True), None, None
+
+
+def _in_place(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _InPlace.apply(x, cos, sin) if torch.is_grad_enabled() else _turned(x, cos, sin)
+
+
+def _tables_are_fixed(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    return alike(NPU_FLOATS, x, cos, sin) and not (cos.requires_grad or sin.requires_grad)
+
+
 def _npu(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.ops.npu.npu_rotary_mul(x, cos, sin)
 
 
 def _npu_accepts(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
     batch, _, heads, size = x.shape
-    fixed_tables = not (cos.requires_grad or sin.requires_grad)
-    return alike(NPU_FLOATS, x, cos, sin) and batch < 1000 and heads < 1000 and size < 896 and fixed_tables
+    return _tables_are_fixed(x, cos, sin) and batch < 1000 and heads < 1000 and size < 896
 
 
 def _example(draw: Examples) -> tuple[Any, ...]:
@@ -32,4 +61,5 @@ def _example(draw: Examples) -> tuple[Any, ...]:
     return x, draw.place(angles.cos()), draw.place(angles.sin())
 
 
-rotary = Operator("rotary", _reference, _example, npu=Fused(_npu, _npu_accepts))
+_PLAIN = Fused(_in_place, _tables_are_fixed)
+rotary = Operator("rotary", _reference, _example, cpu=_PLAIN, cuda=_PLAIN, npu=Fused(_npu, _npu_accepts))

@@ -40,6 +40,7 @@ class Trainee:
         self.meter = Meter()
         self._flops = FlopCounter(backend.blueprint.config, backend.blueprint.shapes, backend.masters)
         backend.model.sequence = mesh.sequence
+        backend.model.enough_tokens = budget.enough_tokens and budget.enough_tokens * mesh.options.sequence
         backend.model.runs_every_weight = mesh.peers.size > 1 and mesh.options.backend in ("fsdp1", "deepspeed")
         if balance_weight:
             backend.model.report_balance()

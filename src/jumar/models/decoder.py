@@ -50,7 +50,7 @@ class Decoder(Network):
         return list(self.lm.model.layers)
 
     def pack(self, units: Sequence[Unit], budget: int, ranks: int, share: bool) -> list[list[Load]]:
-        return pack(units, budget, ranks, share)
+        return pack(units, budget, ranks, share, self.enough_tokens)
 
     def micro_batch(self, units: Sequence[Unit], share: bool, device: torch.device) -> MicroBatch:
         return MicroBatch(units, share, device) if units else MicroBatch.filler(device)
@@ -80,7 +80,7 @@ class Decoder(Network):
         return output.last_hidden_state.squeeze(0)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm.lm_head(hidden).float()
+        return self.lm.lm_head(hidden).float().contiguous()
 
     def _hidden_of(self, micro: MicroBatch, part: Part, attend: Attend) -> Tensor:
         return self.hidden(part.tokens, part.positions, attend)

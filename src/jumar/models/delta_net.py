@@ -112,5 +112,5 @@ def _forward(layer: Any, recur: Recur, hidden_states: Tensor, **_: Any) -> Tenso
     gates = torch.stack([gate.unflatten(1, (heads, -1)) for gate in (g, beta)], dim=2)
     taps = by_key_head(layer.conv1d.weight.squeeze(1).T)
     output = recur(layer.layer_idx, Inputs(by_key_head(layer.in_proj_qkv(hidden)), gates, taps, layer.head_k_dim))
-    gated = layer.norm(output.flatten(0, 1), layer.in_proj_z(hidden).view(-1, layer.head_v_dim))
+    gated = layer.norm(output.flatten(0, 1), layer.in_proj_z(hidden).reshape(-1, layer.head_v_dim))
     return layer.out_proj(gated.view(1, len(hidden), -1))

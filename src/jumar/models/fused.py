@@ -20,6 +20,7 @@ from jumar.devices.device import Device
 from jumar.kernels.delta_rule import delta_rule
 from jumar.kernels.examples import Sizes
 from jumar.kernels.full_attention import full_attention
+from jumar.kernels.linear import embedding, linear
 from jumar.kernels.rms_norm import rms_norm
 from jumar.kernels.rotary import rotary
 from jumar.kernels.selection import DENSE, MOE, select_kernels
@@ -73,6 +74,8 @@ def _is_silu(activation: Any) -> bool:
 
 
 def _fused_forward(kind: type[nn.Module]) -> Callable[..., Any] | None:
+    if kind in (nn.Linear, nn.Embedding):
+        return _linear if kind is nn.Linear else _embedding
     forward = inspect.unwrap(kind.forward)
     if not isinstance(forward, FunctionType):
         return None
@@ -102,6 +105,14 @@ def _rotates_halves(stock: Callable[..., tuple[Tensor, Tensor]]) -> bool:
         return False
     expected = rotary.reference(q[:, :, None], cos[:, :, None], sin[:, :, None]).transpose(1, 2)
     return found.shape == expected.shape and torch.allclose(found, expected)
+
+
+def _linear(module: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, module.weight, module.bias)
+
+
+def _embedding(module: nn.Embedding, tokens: Tensor) -> Tensor:
+    return embedding(tokens, module.weight, module.padding_idx)
 
 
 def _norm(module: Any, hidden_states: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ class Network(nn.Module, ABC):
 
     config: Any
     recompute = False
+    enough_tokens: int | None = None  # in a micro-batch, where more would only take memory
     offload = False  # whether the inputs of recomputed blocks wait in host memory
     runs_every_weight = False  # whether no part may sit out an update, as a vision tower does with only text
     sequence: ProcessGroup | None = None  # the ranks that share each micro-batch

@@ -10,6 +10,7 @@ from jumar.packing.tree import common_prefix, sort_key
 from jumar.types import Tokens, Unit
 
 KEYS_PER_TOKEN = 32  # bounds the work of gathering, where many short branches hang on one long prefix
+_ROOTS_A_PASS = 25  # so that computing the root again in each costs 4% at most
 ATTENTION_PARITY = 24_576  # the context at which a token's attention costs about as much as its weights
 
 
@@ -36,8 +37,13 @@ class Load:
         return self.tokens <= budget and self.keys <= KEYS_PER_TOKEN * budget
 
 
-def pack(units: Sequence[Unit], budget: int, ranks: int = 1, share: bool = True) -> list[list[Load]]:
-    """Rounds of one micro-batch for each rank; a load may be empty. Only a lone unit may exceed `budget`."""
+def pack(
+    units: Sequence[Unit], budget: int, ranks: int = 1, share: bool = True, enough: int | None = None
+) -> list[list[Load]]:
+    """Rounds of one micro-batch for each rank; a load may be empty. Only a lone unit may exceed `budget`.
+
+    A micro-batch grows past `enough` only to share more.
+    """
     if not units:
         return []
     identities = [unit[0].identity for unit in units]
@@ -53,6 +59,8 @@ def pack(units: Sequence[Unit], budget: int, ranks: int = 1, share: bool = True)
     even_share = root + ceil(1.1 * (distinct - root) / count)
     subtrees = _subtrees(loads, leads, shared, root, budget if ranks == 1 else min(budget, even_share))
 
+    if enough:
+        budget = min(budget, max(enough, _ROOTS_A_PASS * root, *(load.tokens for load in subtrees)))
     oversized = [load for load in subtrees if not load.fits(budget)]
     rest = sorted((load for load in subtrees if load.fits(budget)), key=lambda load: -load.cost)
     count = ranks * ceil((len(oversized) + (sum(load.tokens - root for load in rest) / max(budget - root, 1))) / ranks)

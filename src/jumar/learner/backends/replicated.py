@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from jumar.kernels.linear import sum_gradients_in_place
 from jumar.learner.backends.backend import Backend
 
 _BUCKET_BYTES = 1 << 26
@@ -28,11 +29,10 @@ class Replicated(Backend):
             for name, parameter in self._trained.items():
                 masters[name] = nn.Parameter(self.blueprint.read(name).to(device, torch.float32))
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, masters[name]))
+        else:
+            for parameter in self._trained.values():
+                sum_gradients_in_place(parameter)
         return masters
-
-    def resident_bytes(self) -> int:
-        weights = {*self.model.parameters(), *self.masters.values()}
-        return sum(tensor.nbytes for tensor in weights) + 3 * self._master_bytes()
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, parameter.detach()) for name, parameter in self.model.stock_parameters().items())

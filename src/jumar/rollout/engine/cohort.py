@@ -28,7 +28,7 @@ class Cohort:
         layers, _, _, heads, size = like.shape
         width, longest = max(len(members) for _, members in groups), max(kv.shape[2] for kv in self.prompts)
         self.shared = like.new_zeros(layers, 2, len(groups), heads, longest, size)
-        self.padding = like.new_zeros(len(groups), 1, 1, longest)
+        self.padding = like.new_zeros(len(groups), heads, 1, longest, dtype=torch.float32)
         for row, kv in enumerate(self.prompts):
             self.shared[:, :, row, :, : kv.shape[2]] = kv.transpose(2, 3)
             self.padding[row, :, :, kv.shape[2] :] = -torch.inf
@@ -45,6 +45,10 @@ class Cohort:
             grown[..., : self.length, :] = self.own
             self.own = grown
         self.length += 1
+        # Cut up for all layers at once, since each call costs more than its work.
+        own = self.own.flatten(0, 1)[..., : self.length, :]
+        self._newest, self._own = own[..., -1:, :].unbind(), own.flatten(1, 3).unbind()
+        self._shared = self.shared.flatten(0, 1).flatten(1, 2).unbind()
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         _, _, rows, heads, width, _, size = self.own.shape
@@ -53,16 +57,18 @@ class Cohort:
             x = x if self._filled is None else x.index_select(0, self._filled)
             return x.reshape(rows, width, heads, -1, size).transpose(1, 2)
 
-        own_keys, own_values = self.own[layer, ..., : self.length, :]
-        own_keys[..., -1:, :], own_values[..., -1:, :] = in_grid(k), in_grid(v)
-        keys, values = self.shared[layer]
-        q = (in_grid(q) * scale).contiguous()
-        shared_scores = q.flatten(2, 3) @ keys.mT + self.padding
-        scores = torch.cat([shared_scores, (q @ own_keys.mT).flatten(2, 3)], dim=-1)
-        weights = scores.softmax(-1, dtype=torch.float32).to(q.dtype)
-        on_shared, on_own = weights.split([keys.shape[2], self.length], dim=-1)
-        out = (on_shared @ values).view_as(q) + on_own.unflatten(2, (width, -1)) @ own_values
-        out = out.transpose(1, 2).reshape(rows * width, -1, size)
+        self._newest[2 * layer].copy_(in_grid(k))
+        self._newest[2 * layer + 1].copy_(in_grid(v))
+        own_keys, own_values = self._own[2 * layer : 2 * layer + 2]
+        keys, values = self._shared[2 * layer : 2 * layer + 2]
+        # In float32, as flash attention has them: keys with large biases give scores that bfloat16 can't tell apart.
+        q = (in_grid(q).float() * scale).contiguous().view(len(keys), -1, size)
+        shared_scores = torch.baddbmm(self.padding.flatten(0, 1), q, keys.float().mT)
+        own_scores = torch.bmm(q.view(len(own_keys), -1, size), own_keys.float().mT).view(len(keys), -1, self.length)
+        weights = torch.cat([shared_scores, own_scores], dim=-1).softmax(-1).to(values.dtype)
+        on_shared, on_own = weights.split_with_sizes([keys.shape[1], self.length], dim=-1)
+        out = torch.bmm(on_own.view(len(own_keys), -1, self.length), own_values).view_as(q).baddbmm_(on_shared, values)
+        out = out.view(rows, heads, width, -1).transpose(1, 2).reshape(rows * width, -1, size)
         return out if self._taken is None else out.index_select(0, self._taken)
 
     def recur(self, layer: int, inputs: Inputs) -> Tensor:

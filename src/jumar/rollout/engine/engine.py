@@ -42,7 +42,7 @@ class Engine:
     def add(self, sequence: Sequence) -> None:
         self._waiting.setdefault(sort_key(sequence.identity), []).append(sequence)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """Returns the sequences that finished."""
         if admitted := self._admit():
@@ -110,6 +110,8 @@ class Engine:
             cohort.make_room()
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+            if len(cohorts) == 1:
+                return cohorts[0].attend(layer, q, k, v, scale)
             parts = zip(cohorts, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
             return torch.cat([cohort.attend(layer, q, k, v, scale) for cohort, q, k, v in parts])
 

@@ -16,7 +16,7 @@ class TorchSampler:
     """The model runs in a thread of its own, so that grading and environments go on meanwhile."""
 
     def __init__(self, device: Device, limits: Limits, decode: Decode) -> None:
-        self._limits, self._decode = limits, decode
+        self._device, self._limits, self._decode = device, limits, decode
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sampler", initializer=device.activate)
         self._engine: Engine | None = None
         self._arrived: list[Sequence] = []
@@ -27,10 +27,11 @@ class TorchSampler:
     def serving(self, model: Decoder) -> Iterator[Engine]:
         """The weights must not change inside. Nothing computed from them outlives it."""
         self._engine = Engine(model, self._limits)
+        self._device.release_threads()
         try:
             yield self._engine
         finally:
-            self._thread.submit(lambda: None).result()  # an abandoned step may still be running
+            self._thread.submit(self._device.release_threads).result()  # an abandoned step may still be running
             self._engine, self._arrived, self._answers, self._pump = None, [], {}, None
 
     async def generate(self, request: Request) -> Completion:

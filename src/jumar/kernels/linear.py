@@ -1,0 +1,78 @@
+"""Products with a weight, and embeddings, with no second copy of the weight's gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_FEW_ROWS = 48
+
+
+def sum_gradients_in_place(parameter: Tensor) -> None:
+    """For a parameter on which nothing waits for autograd to deliver a gradient, as a sharding wrapper's hooks do."""
+    parameter.__dict__["sums_in_place"] = True
+
+
+def sums_in_place(weight: Tensor) -> bool:
+    return "sums_in_place" in weight.__dict__
+
+
+def running_gradient(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if torch.is_grad_enabled():
+        if not sums_in_place(weight):
+            return functional.linear(x, weight, bias)
+        product = _Linear.apply(x, weight)
+    elif _is_narrow(x):
+        product = torch.mm(weight, x.reshape(-1, x.shape[-1]).T.contiguous()).T.view(*x.shape[:-1], -1)
+    else:
+        return functional.linear(x, weight, bias)
+    return product if bias is None else product + bias
+
+
+def embedding(tokens: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    if torch.is_grad_enabled() and sums_in_place(weight):
+        return _Embedding.apply(tokens, weight, padding)
+    rows = functional.embedding(tokens, weight, padding)
+    # In the layout that `linear` then wants. The residual stream keeps it.
+    return rows.mT.contiguous().mT if not torch.is_grad_enabled() and _is_narrow(rows) else rows
+
+
+def _is_narrow(x: Tensor) -> bool:
+    """Whether to put the weight first. A CPU's matrix library then reads it where it lies, which is twice as fast."""
+    return x.is_cpu and x.dtype == torch.float32 and 1 < x.numel() // x.shape[-1] <= _FEW_ROWS
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight = weight  # the parameter itself, which activation checkpointing would replace by a copy
+        return functional.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
+        (x,), weight = ctx.saved_tensors, ctx.weight
+        factors = grad.reshape(-1, len(weight)).T, x.reshape(-1, x.shape[-1])
+        weight.grad = torch.mm(*factors) if weight.grad is None else weight.grad.addmm_(*factors)
+        return grad @ weight if ctx.needs_input_grad[0] else None, None
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.call = tokens, weight, padding
+        return functional.embedding(tokens, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        tokens, weight, padding = ctx.call
+        grad = grad if padding is None else grad * (tokens != padding)[..., None]
+        running_gradient(weight).index_add_(0, tokens.flatten(), grad.flatten(0, -2))
+        return None, None, None
