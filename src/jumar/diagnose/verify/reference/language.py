@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from jumar.diagnose.verify.reference.losses import Scored, balance_loss, plain_loss
-from jumar.diagnose.verify.reference.stock import summing_gradients
+from jumar.diagnose.verify.reference.stock import LONG_SAMPLE, summing_gradients
 from jumar.diagnose.verify.sketch import Array
 from jumar.diagnose.verify.trace import Piece, Rows, Table, Tap, Trace, assembled, starts_of
 from jumar.recipe.recipe import Recipe
 from jumar.types import Sample
 
-_EAGER_TOKENS = 2048  # above it, the scores of plain attention would not fit
 _OLD = ("old_logprob", "old_value")
 
 
@@ -113,7 +112,7 @@ def _picked(logprobs: Tensor, sample: Sample) -> Tensor:
 
 def _logits(model: Any, sample: Sample) -> Tensor:
     """For each trained token, from the position before it."""
-    model.set_attn_implementation("eager" if len(sample) <= _EAGER_TOKENS else "sdpa")
+    model.set_attn_implementation("eager" if len(sample) <= LONG_SAMPLE else "sdpa")
     tokens, before = torch.tensor(sample.tokens.tolist())[None], torch.from_numpy(np.flatnonzero(sample.trained) - 1)
     with ExitStack() as undo:
         inputs = _with_pictures(model, sample, tokens, undo) if sample.media else {"input_ids": tokens}

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from jumar.diagnose.verify.sketch import Array, sketch
 from jumar.recipe.model import LoraOptions
 
+LONG_SAMPLE = 2048  # tokens; above it, the scores of plain attention would not fit
 _JITTER = 2.0**-20  # the last few bits of a float32
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
@@ -116,7 +117,9 @@ class _WideProducts(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        if not (name in _PRODUCTS or name.startswith(_ATTENTION)) or args[0].dtype != torch.bfloat16:
+        # Short attention keeps its own roundings, which matter where keys are alike, as a caption's padding is.
+        long_attention = name.startswith(_ATTENTION) and args[2].shape[-2] > LONG_SAMPLE
+        if not (name in _PRODUCTS or long_attention) or args[0].dtype != torch.bfloat16:
             return func(*args, **kwargs)
         args, kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs))
         result = func(*args, **kwargs)
