@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 import time
 import traceback
@@ -10,6 +11,20 @@ from jumar.errors import JumarError
 from jumar.launch.verdict import Crash
 
 _LET_THE_FIRST_SPEAK_SECONDS = 10
+_INTACT = "Checkpoints are intact"
+# What the machine can run short of. A traceback would only show who happened to ask last.
+_SHORTAGES = {
+    f"{os.strerror(errno.ENOSPC)}|{os.strerror(errno.EDQUOT)}": (
+        f"The disk is full. {_INTACT}: free some space and run again."
+    ),
+    f"{os.strerror(errno.EROFS)}|{os.strerror(errno.EACCES)}": (
+        f"A file that the job needs is read-only, or not this user's. {_INTACT}: mend its permissions and run again."
+    ),
+    f"MemoryError|out of memory|can't allocate memory|bad_alloc|{os.strerror(errno.ENOMEM)}": (
+        f"The job ran out of memory. {_INTACT}: lower train.micro_tokens, or take a layout that `jumar plan` "
+        "finds to fit, and run again."
+    ),
+}
 
 
 def report(error: Exception) -> int:
@@ -17,19 +32,20 @@ def report(error: Exception) -> int:
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
         # If this machine's first process has failed too, torchrun ends this one meanwhile, and it is said once.
         time.sleep(_LET_THE_FIRST_SPEAK_SECONDS)
+    from jumar.runs.report.secrets import masked
+
+    print(masked(_message(error)), file=sys.stderr)
+    return error.exit_status if isinstance(error, JumarError) else 1
+
+
+def _message(error: Exception) -> str:
     if isinstance(error, JumarError) and not isinstance(error, Crash):
-        print(f"error: {error}", file=sys.stderr)
-        return error.exit_status
-    if _disk_is_full(error):
-        print("error: The disk is full. Checkpoints are intact: free some space and run again.", file=sys.stderr)
-        return 1
+        return f"error: {error}"
+    # By its words, since it may come from a library's own code or from another process.
+    headline = (str(error) if isinstance(error, Crash) else f"{type(error).__name__}: {error}").partition("\n")[0]
+    if advice := next((text for words, text in _SHORTAGES.items() if re.search(words, headline)), None):
+        return f"error: {advice}\n  {headline}"
     from jumar.diagnose.explain import explain_failure
 
     text = f"error: {error}\n" if isinstance(error, Crash) else "".join(traceback.format_exception(error))
-    print(text + (explain_failure(text) or ""), file=sys.stderr)
-    return 1
-
-
-def _disk_is_full(error: Exception) -> bool:
-    # By its words, since it may come from safetensors or from another process.
-    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+    return text + (explain_failure(text) or "")

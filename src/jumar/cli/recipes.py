@@ -30,8 +30,10 @@ def read_recipe(arguments: list[str]) -> "Recipe":
 def read_job(arguments: list[str]) -> "Conversion":
     """Says on standard error how a foreign config was read."""
     from jumar.compat.convert import convert
+    from jumar.runs.report.secrets import remember_secrets
 
     job = convert(arguments)
+    remember_secrets(job.recipe)
     if job.origin and os.environ.get("LOCAL_RANK", "0") == "0":
         idle = [f"{len(job.idle)} keys have no effect here. `jumar convert` lists them."] * bool(job.idle)
         print(f"Reading {job.origin}:", *job.notes, *idle, sep="\n  - ", file=sys.stderr)

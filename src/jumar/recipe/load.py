@@ -13,9 +13,12 @@ from jumar.recipe.recipe import Recipe
 from jumar.recipe.yaml_text import MAX_BYTES, parse_yaml, write_yaml
 
 _SECRET_KEY = re.compile(
-    r"(^|[_-])(api[_-]?key|secret|password|authorization|(access|auth|hf)[_-]token)$|^token$", re.I
+    r"(^|[_-])((api|access|secret|private)[_-]?key|secret|passw(or)?d|authorization|credentials"
+    r"|(access|api|auth|bearer|session|hf|github)[_-]?token)$|^token$",
+    re.I,
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
+_URL_KEY = re.compile(r"([?&][\w-]{0,32}(?:key|token|secret|password|signature)=)[^&\s]+", re.I)
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -95,4 +98,5 @@ def without_secrets(value: Any) -> Any:
         return {key: without_secrets(item) for key, item in value.items() if not _SECRET_KEY.search(str(key))}
     if isinstance(value, list):
         return [without_secrets(item) for item in value]
-    return _URL_LOGIN.sub("", value) if isinstance(value, str) else value
+    is_address = isinstance(value, str) and "://" in value
+    return _URL_KEY.sub(r"\1***", _URL_LOGIN.sub("", value)) if is_address else value

@@ -60,6 +60,16 @@ class Worker:
             raise CallError(value)
         return value
 
+    def has_ended(self) -> bool:
+        """Between calls. An idle worker says nothing, so whatever has arrived is the news of its end."""
+        try:
+            with contextlib.suppress(ConnectionError):
+                self._link.recv(1)
+        except BlockingIOError:
+            return False
+        self.kill()
+        return True
+
     def kill(self) -> None:
         """The nursery kills the process, and all that it started, when it sees the socket close."""
         self._link.close()
@@ -159,6 +169,8 @@ class Pool:
 
     async def call(self, function: Callable[[], T], timeout: float) -> T:
         async with self._slots:
+            while self._idle and self._idle[-1].has_ended():
+                self._idle.pop()
             if self._idle:
                 worker = self._idle.pop()
             else:

@@ -17,6 +17,7 @@ import psutil
 from filelock import FileLock, Timeout
 
 from jumar.errors import InputError
+from jumar.runs.report.secrets import masked
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +48,20 @@ class RunFolder:
         except OSError as error:
             raise self._unwritable(error) from None
         try:
+            killed = holder.exists() and (self.path / MARKER).exists() and not self.facts().get("ended")
             holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
             if not (self.path / MARKER).exists():
                 self.describe(command, {})
             logging.getLogger("jumar").addHandler(handler)
+            if killed:
+                log.warning(
+                    "The last start was killed before it could say why. The system does that if memory runs out."
+                )
             yield
         finally:
             logging.getLogger("jumar").removeHandler(handler)
-            holder.unlink(missing_ok=True)
+            with suppress(OSError):  # it would hide why the run has ended
+                holder.unlink()
             lock.release()
 
     def create(self) -> None:
@@ -67,7 +74,7 @@ class RunFolder:
         """Adds to the run's log, if it can: the terminal has the same text, and a full disk its own message."""
         if (self.path / MARKER).exists():
             with suppress(OSError), (self.path / "log.txt").open("a", encoding="utf-8", errors="replace") as file:
-                file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {level} {text}\n")
+                file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {level} {masked(text)}\n")
 
     def describe(self, command: str, facts: dict[str, Any]) -> None:
         self.write(MARKER, json.dumps({"format": FORMAT, "command": command, **facts}, indent=2))
@@ -179,4 +186,6 @@ def repeatable(metrics: dict[str, Any]) -> dict[str, Any]:
 def _json_line(fields: dict[str, Any]) -> str:
     """JSON has no NaN or infinity; they are written as null."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
+    if isinstance(finite.get("error"), str):  # a reward's or an environment's own words
+        finite["error"] = masked(finite["error"])
     return json.dumps(finite) + "\n"

@@ -13,10 +13,12 @@ _LOGGER = logging.getLogger("jumar")
 
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        from jumar.runs.report.secrets import masked  # with the recipe's types, for which `--help` need not wait
+
         label = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         # sys.stderr is looked up each time, since the progress bar replaces it.
         with suppress(BrokenPipeError):
-            print(label + record.getMessage(), file=sys.stderr, flush=True)
+            print(label + masked(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def show_log() -> None:

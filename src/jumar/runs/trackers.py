@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import logging
 import re
+import sys
 import uuid
 from pathlib import Path
 from typing import Any
@@ -53,10 +54,13 @@ class Trackers:
 def _aliased(metrics: Metrics, aliases: dict[str, str]) -> Metrics:
     found = {}
     for alias, source in aliases.items():
-        pattern = re.compile(re.escape(source).replace(r"\*", "(.+)"))
+        scaled = re.fullmatch(r"(.+) / ([1-9][0-9]*(?:e[0-9]+)?)", source)
+        pattern = re.compile(re.escape(scaled[1] if scaled else source).replace(r"\*", "(.+)"))
         for name, value in metrics.items():
             if match := pattern.fullmatch(name):
-                found[alias.replace("*", match[1]) if pattern.groups else alias] = value
+                found[alias.replace("*", match[1]) if pattern.groups else alias] = value / float(
+                    scaled[2] if scaled else 1
+                )
     return found
 
 
@@ -82,5 +86,13 @@ def _service(name: str, recipe: Recipe, folder: Path) -> Any:
         file.write_text(uuid.uuid4().hex[:21])
     title = recipe.tracking.name or folder.resolve().name
     shared = {"project": recipe.tracking.project, "config": public_fields(recipe), "name": title}
-    own = {"dir": folder} if name == "wandb" else {"log_dir": str(folder / "swanlab")}
-    return importlib.import_module(name).init(id=file.read_text(), resume="allow", **shared, **own)
+    service = importlib.import_module(name)
+    # Both would record the command line, where an override may hold a key.
+    own: dict[str, Any] = {"dir": folder}
+    if name == "swanlab":
+        own = {"log_dir": str(folder / "swanlab"), "settings": service.Settings(probe={"runtime": False})}
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        return service.init(id=file.read_text(), resume="allow", **shared, **own)
+    finally:
+        sys.argv = arguments
