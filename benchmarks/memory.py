@@ -10,14 +10,17 @@ import json
 import multiprocessing
 import os
 import random
-import re
 import string
+import subprocess
 import sys
 import tempfile
-from contextlib import redirect_stderr, redirect_stdout
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import yaml
+
+from jumar.diagnose.plan.plan import make_plan
+from jumar.recipe.load import load_recipe
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -35,6 +38,7 @@ HYBRID["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_s
 WAN = {"num_attention_heads": 4, "attention_head_dim": 64, "ffn_dim": 1024, "num_layers": 6, "text_dim": 64}
 # The family, its sizes, the tokens of a sample, and further keys.
 CASES = {
+    "empty": ("qwen3", decoder(64, 1, 288), 16, []),
     "small": ("qwen3", SMALL, 1536, []),
     "medium": ("qwen3", MEDIUM, 384, []),
     "large": ("qwen3", LARGE, 64, []),
@@ -46,10 +50,6 @@ CASES = {
     "qwen3.5": ("qwen3_5", HYBRID, 2048, []),
     "wan": ("wan", WAN, 2048, []),
 }
-
-
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def write_job(folder, family, sizes, tokens):
@@ -68,6 +68,7 @@ def write_job(folder, family, sizes, tokens):
                 "prompt_emb": {"context": torch.randn(1, 512, 64)},
             }
             torch.save(clip, folder / f"clips/{number}.mp4.tensors.pth")
+        (folder / "clips/metadata.csv").write_text("video\n" + "".join(f"{n}.mp4.tensors.pth\n" for n in range(4)))
         clips = {"sizes": ["256x256"], "frames": [4 * (tokens // 256) - 3], "caption_dropout": 0}
         recipe |= {"task": "diffusion", "data": {"train": "clips"}, "diffusion": clips}
     else:
@@ -77,62 +78,40 @@ def write_job(folder, family, sizes, tokens):
             vision._TOWER["out_hidden_size"] = sizes["hidden_size"]
         (vision.save_tiny_vision if family == "qwen3_5" else models.save_tiny)(folder / "model", family, **sizes)
         letters = random.Random(0)
-        texts = ("".join(letters.choices(string.ascii_letters, k=tokens - 1)) for _ in range(8))  # and a BOS
-        (folder / "rows.jsonl").write_text("".join(json.dumps({"text": text[:-1]}) + "\n" for text in texts))
+        texts = ("".join(letters.choices(string.ascii_letters, k=tokens - 2)) for _ in range(8))  # and BOS and EOS
+        (folder / "rows.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         recipe |= {"task": "pretrain", "data": {"train": "rows.jsonl", "max_length": tokens}}
     (folder / "job.yaml").write_text(yaml.safe_dump(recipe))
 
 
-def measured_run(folder, overrides):
-    """Each rank notes how far its resident set, less mapped files, rose from before loading to the last step's end."""
-    from jumar.cli import app
-    from jumar.learner.backends.backend import Backend
-    from jumar.learner.learner import Learner
-
-    load, step, before = Backend.__init__, Learner.step, []
-
-    def loading(*arguments):
-        before.append(resident("RssAnon"))
-        load(*arguments)
-
-    def stepping(*arguments):
-        metrics = step(*arguments)
-        Path(f"training-{os.getpid()}").write_text(str(resident("VmHWM") - resident("RssFile") - before[0]))
-        return metrics
-
-    Backend.__init__, Learner.step = loading, stepping
-    os.chdir(folder)
-    with Path("log").open("w") as log, redirect_stdout(log), redirect_stderr(log):
-        app(["train", "job.yaml", *overrides], standalone_mode=False)
-    Path("whole").write_text(str(resident("VmHWM")))
-
-
-def in_a_process(method, work, *arguments):
-    (process := multiprocessing.get_context(method).Process(target=work, args=arguments)).start()
-    process.join()
-    assert process.exitcode == 0
+def peak_of_a_run(folder, overrides):
+    """The highest resident set of any of its processes, in bytes."""
+    command = [sys.executable, "-m", "jumar", "train", "job.yaml", *overrides]
+    with (folder / "log").open("w") as log:
+        run = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        _, run.returncode, usage = os.wait4(run.pid, 0)
+    assert run.returncode == 0, (folder / "log").read_text()
+    return 1024 * usage.ru_maxrss
 
 
 def compare(name):
-    from jumar.diagnose.plan.plan import make_plan
-    from jumar.recipe.load import load_recipe
-
     family, sizes, tokens, overrides = CASES[name]
     with tempfile.TemporaryDirectory() as scratch:
-        in_a_process("forkserver", write_job, folder := Path(scratch), family, sizes, tokens)
+        folder = Path(scratch)
+        # Elsewhere, since a child's peak starts from its parent's.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+            process.submit(write_job, folder, family, sizes, tokens).result()
         plan = make_plan(load_recipe(folder / "job.yaml", [*overrides, f"model.path={folder / 'model'}"]))
-        in_a_process("spawn", measured_run, folder, overrides)
-        ranks = [int(path.read_text()) for path in folder.glob("training-*")]
-        pairs = [(plan["memory"]["device"]["training"]["total"], max(ranks))]
-        if len(ranks) == 1:
-            pairs.append((plan["memory"]["host"], int((folder / "whole").read_text())))
-    cells = "".join(f"{planned >> 20:9} {real >> 20:8} {planned / real:5.2f}" for planned, real in pairs)
-    print(f"{name:<11}{plan['parameters']['policy']['count'] / 1e6:5.0f}M {tokens:6}{cells}", flush=True)
+        planned, measured = plan["memory"]["host"] // plan["hardware"]["devices"], peak_of_a_run(folder, overrides)
+    size = plan["parameters"]["policy"]["count"] / 1e6
+    print(
+        f"{name:<11}{size:5.0f}M {tokens:6} {planned >> 20:8} {measured >> 20:8} {planned / measured:5.2f}", flush=True
+    )
 
 
 if __name__ == "__main__":
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    os.environ["OMP_NUM_THREADS"] = "1"
     multiprocessing.set_forkserver_preload(["tests.support.vision", "diffusers"])
-    print(f"{'MiB':<24}{'training':>24}{'whole run':>24}\n{'tokens':>24}" + "  planned measured ratio" * 2)
+    print(f"{'MiB a rank':<18}tokens  planned measured ratio")
     for case in sys.argv[1:] or CASES:
         compare(case)

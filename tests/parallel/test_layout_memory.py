@@ -14,6 +14,7 @@ import torch.distributed as dist
 from transformers import AutoConfig
 
 from jumar.devices.cpu import Cpu
+from jumar.jobs.learners import _holding
 from jumar.learner.backends.fsdp2 import shard
 from jumar.models.blueprint import Blueprint
 from jumar.models.weight_files import WeightFiles
@@ -124,7 +125,7 @@ def copy_sizes(folder):
     for action in (lambda: None, lambda: trainee.score([(branching_samples()[0],)]), backend.whole_model):
         action()
         sizes.append(sum(parameter.nbytes for parameter in copy.parameters()))
-    return sizes, backend.copy_bytes()
+    return sizes, _holding(backend).whole_copy
 
 
 def test_the_samplers_copy_is_counted_and_is_freed_for_training(ranks, tiny):

@@ -3,7 +3,6 @@ from typing import Annotated
 
 import typer
 
-from jumar.cli.recipes import CONTEXT as CONTEXT
 from jumar.cli.recipes import RecipeArguments, read_recipe
 
 _HARDWARE = "a2, a3, h100, cpu, or a device's size, such as 32GB. Unset, this machine; a2 if its CPU is too small."

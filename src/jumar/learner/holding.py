@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from math import inf
 
 from jumar.models.memory import Parameters
 from jumar.recipe.parallel import ParallelOptions
 
 _ZERO_BUCKET = 50_000_000
-# The head works on three float32 chunks of logits.
-_HEAD_BYTES = {"cpu": 12 << 22}
-_ACCELERATOR_HEAD_BYTES = 12 << 26
 
 
 @dataclass(frozen=True)
@@ -40,8 +38,9 @@ def holding(model: Parameters, options: ParallelOptions, ranks: int, element: in
     whole = model.count * element
     if ranks == 1 or backend == "ddp" or (backend == "fsdp1" and shards == 1):
         masters = master * trained
-        weights = whole + (0 if element == master else masters)
-        return Holding(weights, masters, 2 * masters, element * model.largest_trained, 3 * masters)
+        if element == master:
+            return Holding(whole, masters, 2 * masters, 0, 3 * masters)
+        return Holding(whole + masters, masters, 2 * masters, element * model.largest_trained, 3 * masters)
 
     masters = master * trained // shards
     gathered = _gathered(model, options, element)
@@ -62,8 +61,9 @@ def holding(model: Parameters, options: ParallelOptions, ranks: int, element: in
     return replace(share, weights=masters + frozen + beside, gradients=masters + beside)
 
 
-def head_bytes(kind: str) -> int:
-    return _HEAD_BYTES.get(kind, _ACCELERATOR_HEAD_BYTES)
+def head_bytes(kind: str, logits: float = inf) -> int:
+    """The vocabulary head keeps some float32 logits for its backward pass, and works on two chunks of them."""
+    return int(4 * min(logits, 1 << 25) + 8 * min(logits, 1 << (22 if kind == "cpu" else 26)))
 
 
 def activation_room(kind: str, usable: int, held: int) -> int:

@@ -75,9 +75,9 @@ def memory_shapes(config: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def footprint(config: Any, element: int) -> Footprint:
     if config.model_type == "wan":
-        # Its layer norms, gates and query and key norms keep about 13 float32 rows between them.
-        block = (13 * 4 + 14 * element) * config.width + 2 * element * config.ffn_dim
-        return _of_blocks(config.num_layers, block, config.width * element, kv_cache=0)
+        # Its layer norms, gates and query and key norms keep about 10 float32 rows between them.
+        block = (10 * 4 + 11 * element) * config.width + 2 * element * config.ffn_dim
+        return _of_blocks(config.num_layers * block, config.num_layers * config.width * element, block, kv_cache=0)
     tower, config = getattr(config, "vision_config", None), config.get_text_config()
     hidden, layers = config.hidden_size, config.num_hidden_layers
     queries = config.num_attention_heads * head_size(config)
@@ -87,17 +87,22 @@ def footprint(config: Any, element: int) -> Footprint:
         feed_forward += 4 * getattr(config, "shared_expert_intermediate_size", 0)
     else:
         feed_forward = 4 * config.intermediate_size
-    # A norm keeps its input in float32, the normalised values and its output.
+    # A norm keeps 8 bytes a number: its input in float32 and two rows in 16 bits, or two rows in float32.
     normed = 2 * hidden + (queries + keys if config.model_type.startswith("qwen3") else 0)
-    block = (4 + 2 * element) * normed + element * (2 * queries + 2 * keys + feed_forward)
-    if recurrent := recurrent_layers(config):
-        # The plain delta rule keeps about 20 float32 rows for each value head, its chunks' states among them.
+    block = 8 * normed + element * (2 * queries + 2 * keys + feed_forward)
+    recurrent, rule = recurrent_layers(config), 0
+    if recurrent:
+        # The plain delta rule keeps about 25 float32 rows for each value head, its chunks' states among them.
         heads, key, value = memory_shapes(config)[1]
-        block += 20 * 4 * heads * max(key, value) * recurrent // layers
+        rule = 25 * 4 * heads * max(key, value)
     # A vision tower's blocks are always recomputed, and any token may be a picture's.
     seen = tower.spatial_merge_size**2 * tower.depth * tower.hidden_size * element if tower else 0
-    return _of_blocks(layers, block, hidden * element, 2 * max(layers - recurrent, 1) * keys * element, seen)
+    kv_cache = 2 * max(layers - recurrent, 1) * keys * element
+    return _of_blocks(
+        layers * block + recurrent * rule + seen, layers * hidden * element + seen, block + rule, kv_cache
+    )
 
 
-def _of_blocks(layers: int, block: int, checkpoint: int, kv_cache: int, seen: int = 0) -> Footprint:
-    return Footprint((layers + 1) * block + seen, layers * checkpoint + 2 * block + seen, 2 * block, kv_cache)
+def _of_blocks(kept: int, checkpoints: int, largest: int, kv_cache: int) -> Footprint:
+    """A block's backward pass needs half as much again as the block keeps."""
+    return Footprint(kept + largest // 2, checkpoints + 3 * largest // 2, 3 * largest // 2, kv_cache)

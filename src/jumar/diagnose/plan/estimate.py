@@ -13,6 +13,7 @@ from jumar.learner.holding import Holding, activation_room, head_bytes, holding,
 from jumar.models.memory import footprint
 
 _PROCESS = 500 << 20  # Python, torch and the other libraries
+_HOLES, _GLOO_COPIES = 0.3, 2
 _EXPORT_SHARD = 2 * GIB
 _SAMPLER_TOKENS = 2048  # in one pass of an engine
 
@@ -88,13 +89,19 @@ class Estimate:
         working = max(self._offloaded_activations(role) for role in self._trained())
         if job.hardware.kind == "cpu":
             own = [phase.total for name, phase in self.phases.items() if name != "sampling" or not engines]
-            working, idle = working + max(own), at_rest
+            working, idle = working + max(own) + self._heap_waste(), at_rest
             always += engines * self.phases["sampling"].total if engines else 0
         else:
             working, idle = max(working, at_rest * self._takes_turns()), 0
         saves_on_the_way = train.save_minutes or 0 < train.save_every < (train.steps or float("inf"))
         saving = ranks * (saved + (working if saves_on_the_way else idle))  # it is written while the next steps run
         return always + max(ranks * working, saving, ranks * idle + min(self.export, _EXPORT_SHARD))
+
+    @property
+    def unshared_tokens(self) -> int:
+        """The budget of a micro-batch whose samples share nothing."""
+        budget = self.budget()
+        return min(budget.micro_tokens, budget.enough_tokens or budget.micro_tokens)
 
     def budget(self, role: str = "policy") -> Budget:
         job = self.job
@@ -106,7 +113,14 @@ class Estimate:
         sequence, unit = recipe.parallel.sequence, longest_unit(recipe)
         units = (recipe.train.batch_tokens or 0) / unit or max(units_by_update(recipe))
         own = ceil(units / (self.job.ranks // sequence)) * unit
-        return ceil(max(min(own, self.budget(role).micro_tokens * sequence), unit) / sequence)
+        # A group's samples share their prompt, and so fill the whole budget.
+        budget = self.budget(role).micro_tokens if recipe.is_rl else self.unshared_tokens
+        return ceil(max(min(own, budget * sequence), unit) / sequence)
+
+    def _heap_waste(self) -> int:
+        """On a CPU, freed tensors leave holes in the heap, and gloo copies what it sends."""
+        parts = self.phases["training"].parts
+        return int(_HOLES * parts["activations"]) + _GLOO_COPIES * self.policy.buffers * (self.job.ranks > 1)
 
     def _trained(self) -> list[str]:
         return [role for role in self.holdings if role != "reference"]
@@ -118,7 +132,8 @@ class Estimate:
         policy, (most, least) = self.policy, map(max, zip(*map(self._activations, self._trained()), strict=True))
         parts = {"weights": policy.weights, "gradients": policy.gradients, "optimizer": policy.optimizer}
         parts |= {role: one.on_device for role, one in self.holdings.items() if role != "policy"}
-        parts |= {"buffers": policy.buffers + head_bytes(self.job.hardware.kind), "activations": most}
+        logits = self.pass_tokens() * getattr(self.job.models["policy"].config, "vocab_size", 0)
+        parts |= {"buffers": policy.buffers + head_bytes(self.job.hardware.kind, logits), "activations": most}
         return Phase(parts, self.usable, most - least)
 
     def _activations(self, role: str) -> tuple[int, int]:

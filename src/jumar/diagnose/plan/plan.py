@@ -42,7 +42,8 @@ def describe(job: Job) -> Plan:
     recipe, hardware, placement = job.recipe, job.hardware, job.placement
     estimate = Estimate(job) if job.models else None
     micro_tokens = estimate.budget().micro_tokens if estimate else recipe.train.micro_tokens
-    micro_batches = None if micro_tokens == "auto" else count_micro_batches(recipe, job.ranks, micro_tokens)
+    filled = estimate.unshared_tokens if estimate else micro_tokens
+    micro_batches = None if filled == "auto" else count_micro_batches(recipe, job.ranks, filled)
     step = asdict(count_step(recipe)) | {"micro_batches": micro_batches, "longest_sample": longest_sample(recipe)}
     roles = {"trainer": placement.trainer}
     if recipe.is_rl:

@@ -38,8 +38,8 @@ class Backend(ABC):
         """Gives every master its whole gradient, zero if it had none, and returns their L2 norm."""
         found, gradients = self._gradients(), []
         for name, master in self.masters.items():
-            master.grad = torch.zeros_like(master) if found[name] is None else found[name]
-            gradients.append(master.grad)
+            gradients.append(torch.zeros_like(master) if (gradient := found[name]) is None else gradient)
+            master.grad = gradients[-1]
         return self._norm(gradients)
 
     def step(self, lr_factor: float, clip_factor: float) -> None:
@@ -75,14 +75,6 @@ class Backend(ABC):
         return piece
 
     @abstractmethod
-    def resident_bytes(self) -> int:
-        """What this rank's device holds of weights, gradients and optimiser state, at most."""
-
-    def copy_bytes(self) -> int:
-        """What `whole_model` adds to that, until the next pass."""
-        return 0
-
-    @abstractmethod
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each current weight in turn, unsharded and in compute precision, by its stock name."""
 
@@ -110,9 +102,6 @@ class Backend(ABC):
     def _take_back(self, name: str, piece: Tensor, whole: Tensor) -> None:
         """Undoes `as_whole`, where that makes a copy."""
         return
-
-    def _master_bytes(self) -> int:
-        return sum(master.nbytes for master in self.masters.values())
 
     def _pieces(self) -> Iterator[tuple[str, str, Tensor]]:
         assert self.optimizer

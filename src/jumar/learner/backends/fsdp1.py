@@ -47,10 +47,6 @@ class Fsdp1(Flat):
         super().drop_gradients()
         self._wrapped.zero_grad()
 
-    def resident_bytes(self) -> int:
-        held = sum(piece.nbytes for piece in self._own.values())
-        return self._gathered_bytes() + held * (2 if self.masters else 1) + 2 * self._master_bytes()
-
     def _run(self, micro: Any, **options: Any) -> Scores:
         return self._wrapped(micro, **options)
 

@@ -41,10 +41,6 @@ class Fsdp2(Sharded):
             parameter.grad = None
         return gradients
 
-    def resident_bytes(self) -> int:
-        held = sum(self._piece(name).nbytes * (4 if name in self.masters else 1) for name in self._parameters)
-        return self._gathered_bytes() + (0 if self.mesh.options.offload else held)
-
     def as_whole(self, name: str, piece: Tensor) -> Tensor:
         return distributed(piece, self.blueprint.shapes[name], *self._place(name))
 

@@ -1,6 +1,5 @@
 """What the backends share whose ranks each hold a piece of every weight."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -46,16 +45,6 @@ class Sharded(Backend):
             assign(self._copy, self.whole_weights(), self.mesh.device.torch)
             self._copy_is_filled = True
         return self._copy
-
-    def copy_bytes(self) -> int:
-        return self.dtype.itemsize * sum(map(math.prod, self.blueprint.shapes.values()))
-
-    def _gathered_bytes(self) -> int:
-        """The most that is unsharded at once: what lies outside the blocks, and two of them."""
-        blocks = [sum(p.numel() for p in block.parameters()) for block in self.blueprint.build().blocks]
-        outside = self.copy_bytes() // self.dtype.itemsize - sum(blocks)
-        gradient = self.dtype.itemsize + 4 if self.masters else 0
-        return (outside + 2 * max(blocks)) * self.dtype.itemsize + max(outside, *blocks) * gradient
 
     def _norm(self, gradients: list[Tensor]) -> float:
         # One replica's ranks hold each element once, experts included.

@@ -47,15 +47,6 @@ class Zero(Flat):
         if self._has_gradients:
             self._engine_step()
 
-    def resident_bytes(self) -> int:
-        options = self.mesh.options
-        trained = sum(self._parameters[name].numel() for name in self.masters)
-        unsharded = 4 * trained if options.zero_stage == 1 else 8 * min(trained, _BUCKET)
-        return super().copy_bytes() + unsharded + (0 if options.offload else 4 * self._master_bytes())
-
-    def copy_bytes(self) -> int:
-        return 0
-
     def whole_model(self) -> Any:
         return self.model
 
@@ -131,7 +122,7 @@ class Zero(Flat):
 class Zero3(Zero):
     """Stage 3, where the weights are cut too, and gathered a block at a time."""
 
-    copy_bytes, whole_model = Flat.copy_bytes, Flat.whole_model
+    whole_model = Flat.whole_model
 
     def _load(self) -> dict[str, Tensor]:
         masters = super()._load()
@@ -141,10 +132,6 @@ class Zero3(Zero):
             else:
                 self._fill(name, piece)
         return masters
-
-    def resident_bytes(self) -> int:
-        weights = sum(parameter.ds_tensor.nbytes for parameter in self._parameters.values())
-        return self._gathered_bytes() + weights + (0 if self.mesh.options.offload else 4 * self._master_bytes())
 
     def _config(self) -> dict[str, Any]:
         config = super()._config()
