@@ -1,4 +1,4 @@
-"""Writes recipe.md from the recipe's types: python docs/write_recipe_reference.py"""
+"""Writes recipe.md and recipe.schema.json from the recipe's types: python docs/write_recipe_reference.py"""
 
 import json
 import types
@@ -9,7 +9,7 @@ from pydantic import BaseModel, SecretStr
 
 from jumar.recipe.recipe import Recipe
 
-PAGE = Path(__file__).with_name("recipe.md")
+PAGE, SCHEMA = Path(__file__).with_name("recipe.md"), Path(__file__).with_name("recipe.schema.json")
 INTRODUCTION = """# Recipe reference
 
 <!-- Written by write_recipe_reference.py from the types in src/jumar/recipe. -->
@@ -20,6 +20,9 @@ at the working directory. On the command line, `KEY=VALUE` overrides a key by it
 
 An unknown or repeated key, or a value of the wrong type, is an error. `1e-6` is a number; only `true` and `false` are \
 booleans; `${...}` is plain text. A recipe may have 1 MiB, 100,000 values and 50 levels of nesting.
+
+For completion and checks in an editor, begin a recipe with \
+`# yaml-language-server: $schema=PATH/docs/recipe.schema.json`.
 """
 NAMES = {int: "integer", float: "number", str: "text", bool: "boolean", SecretStr: "secret", type(None): "null"}
 
@@ -72,5 +75,21 @@ def reference():
     return INTRODUCTION + "".join(section(Recipe, "Top level", ""))
 
 
+def schema():
+    """The types' own, with the short forms that their validators take."""
+    whole, text = Recipe.model_json_schema(), {"type": "string"}
+    blocks, keys = whole["$defs"], whole["properties"]
+    for name in ("AlgorithmOptions", "EnvOptions", *(name for name in blocks if name.endswith("Reward"))):
+        blocks[name] = {"anyOf": [blocks[name]["properties"]["name"], blocks[name]]}
+    for role in blocks["PlacementOptions"]["properties"].values():
+        role["anyOf"] += [text, {"type": "integer"}]
+    for key in keys.values():
+        if "$ref" in key and "default" in key:  # a block whose keys are all commented out reads as null
+            key["anyOf"] = [{"$ref": key.pop("$ref")}, {"type": "null"}]
+            del key["default"]
+    return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **whole}, indent=1) + "\n"
+
+
 if __name__ == "__main__":
+    SCHEMA.write_text(schema(), encoding="utf-8")
     PAGE.write_text(reference(), encoding="utf-8")

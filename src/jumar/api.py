@@ -5,18 +5,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jumar.diagnose.plan import announce
 from jumar.diagnose.versions import require_libraries
 from jumar.jobs.preflight import check_inputs, check_trainable
 from jumar.launch.launch import launch_training
-from jumar.recipe.load import load_recipe, validate
+from jumar.recipe.load import overridden, parse_override, read_fields, validate, with_output
 from jumar.recipe.recipe import Recipe
 from jumar.runs.log import show_log
+from jumar.runs.report.secrets import remember_secrets
 
 
 def train(recipe: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) -> Path:
     """Does what `jumar train` does, from a recipe's file or its fields, and returns the run folder."""
     show_log()
-    loaded = validate(dict(recipe)) if isinstance(recipe, Mapping) else load_recipe(Path(recipe), overrides)
+    fields = dict(recipe) if isinstance(recipe, Mapping) else with_output(read_fields(Path(recipe)), Path(recipe))
+    loaded = validate(overridden(_plain(fields), map(parse_override, overrides)))
+    remember_secrets(loaded)
     run(loaded)
     return Path(loaded.output).expanduser()
 
@@ -25,4 +29,14 @@ def run(recipe: Recipe) -> None:
     require_libraries()
     check_trainable(recipe)
     check_inputs(recipe)
+    announce(recipe)
     launch_training(recipe)
+
+
+def _plain(value: Any) -> Any:
+    """Paths and tuples, as YAML would have them."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,6 +1,7 @@
 """Errors that the command line prints as one message, with no traceback."""
 
 import difflib
+import shlex
 from collections.abc import Iterable
 
 
@@ -37,4 +38,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def missing_extra(what: str, extra: str) -> InputError:
-    return InputError(f"{what} is not installed. In Jumar's folder, run: pip install '.[{extra}]'")
+    """Names the packages themselves too, since Jumar may have come from a wheel."""
+    from importlib.metadata import requires
+
+    packages = [line.partition(";")[0].strip() for line in requires("jumar") or () if f"extra == '{extra}'" in line]
+    return InputError(
+        f"{what} is not installed. Run: pip install {shlex.join(packages)}\n"
+        f"Or, in Jumar's folder: pip install '.[{extra}]'"
+    )

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import Any
 
-from jumar.errors import InputError
+from jumar.errors import InputError, missing_extra
 from jumar.recipe.parallel import ParallelOptions
 
 _NEEDS_BACKEND = {
@@ -18,7 +18,7 @@ def check_layout(options: ParallelOptions, ranks: int, config: Any = None) -> No
     """Given a model's `config`, also checks that its heads and experts can be divided."""
     check_division(options, ranks, config)
     if options.backend == "deepspeed" and ranks > 1 and not find_spec("deepspeed"):
-        raise InputError("parallel.backend is deepspeed, which is not installed: pip install 'jumar[deepspeed]'.")
+        raise missing_extra("DeepSpeed, which parallel.backend names,", "deepspeed")
 
 
 def check_division(options: ParallelOptions, ranks: int, config: Any = None) -> None:
