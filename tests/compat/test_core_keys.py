@@ -35,7 +35,7 @@ def test_a_batch_takes_rows_while_they_fit_its_tokens_and_resumes_at_the_first_t
     feed, batches = feed_of(path, **options), []
     assert feed.steps == (None if streaming else 10)
     while not feed.finished:
-        batches.append([len(text) for (text,) in feed.batch()])
+        batches.append([len(text) for (text,) in feed.batch(len(batches) + 1)])
         state, feed = feed.state(), feed_of(path, **options)
         feed.restore(state)
     assert batches == [[4, 5], [2], [12], [3, 3, 4], [1]] * 2
@@ -44,7 +44,7 @@ def test_a_batch_takes_rows_while_they_fit_its_tokens_and_resumes_at_the_first_t
 def test_an_epoch_counted_in_tokens_sees_each_row_once_and_ends_with_its_schedule(job):
     lengths = np.random.default_rng(0).integers(2, 30, 101)
     rows = job.rows({"text": "x" * length} for length in lengths)
-    tracking = {"aliases": {"old/loss": "loss", "old/count/*": "*tokens"}}
+    tracking = {"aliases": {"old/loss": "loss", "old/count/*": "*tokens", "thousands": "tokens / 1e3"}}
     optimizer = {"lr": 0.01, "schedule": "linear", "warmup_ratio": 0.5}
     job.recipe(
         task="pretrain", data={"train": rows}, train={"batch_tokens": 400}, optimizer=optimizer, tracking=tracking
@@ -58,7 +58,13 @@ def test_an_epoch_counted_in_tokens_sees_each_row_once_and_ends_with_its_schedul
     events = EventAccumulator("run/tensorboard").Reload()
     for alias, name in (("old/loss", "loss"), ("loss", "loss"), ("old/count/computed_", "computed_tokens")):
         assert [event.value for event in events.Scalars(alias)] == pytest.approx([line[name] for line in lines])
+    assert events.Scalars("thousands")[0].value == pytest.approx(lines[0]["tokens"] / 1000)
     assert "old/loss" not in lines[0]
+
+
+def test_a_batch_of_tokens_grows_over_its_warmup(job):
+    feed = feed_of(job.rows([{"text": "xx"}] * 20), batch_tokens=12, batch_warmup_steps=3, batch_warmup_from=0.5)
+    assert feed.steps == 4 and [len(feed.batch(step)) for step in range(1, 5)] == [4, 5, 6, 5]
 
 
 def test_warmup_steps_beat_the_ratio():

@@ -28,6 +28,8 @@ SEEING = {"data__chat_template": "qwen3vl"}
         (VEOMNI, {"train__max_steps": 50, "train__num_train_epochs": 2, "train__optimizer": {"lr_warmup_ratio": 0.079}},
          {"train.steps": 100, "optimizer.warmup_steps": 7}),
         (VEOMNI, {"train__optimizer": {"lr": "1e-4", "lr_decay_style": "cosine"}}, {"optimizer.final_lr_ratio": 0.001}),
+        (VEOMNI, {"train__bsz_warmup_ratio": 0.1},
+         {"train.steps": 641, "train.batch_warmup_steps": 64, "train.batch_warmup_from": 200 / 2048}),
         (VEOMNI, {"train__dyn_bsz": False}, {"train.batch_size": 8, "train.epochs": 1, "train.batch_tokens": None}),
         (VEOMNI, {"train__output_dir": "mine", "train__rmpad": False},
          {"train.batch_size": 8, "parallel.backend": "ddp"}),
@@ -88,6 +90,11 @@ def test_flags_may_be_bare_or_lists_and_recipe_keys_come_last(converted):
     assert [name for name in names if matches(name, recipe.optimizer.no_decay[-1])] == names[1:3]
     with pytest.raises(InputError, match=r"No such option: --train.lrr"):
         converted(VEOMNI, "--train.lrr", "1")
+
+
+def test_a_source_name_also_holds_for_data_that_a_recipe_key_names(converted):
+    (entry,) = converted(VEOMNI, "data.train=mine.json", data__source_name="sharegpt4v_sft", **SEEING).recipe.data.train
+    assert (entry.path, entry.image_place) == ("mine.json", "first")
 
 
 def test_fewer_devices_shrink_the_layout_and_keep_the_batch(converted):

@@ -18,13 +18,13 @@ class Arguments:
 def sort_arguments(arguments: list[str]) -> Arguments:
     flags: dict[str, list[str]] = {}
     plain: list[str] = []
-    taking = plain
+    taking, takes_one = plain, False  # where the next word goes
     for word in arguments:
         if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            flags[name] = [value] if equals else []
-            taking = plain if equals else flags[name]
-            takes_one = name.replace("-", "_") in ("config_path", "config_name")
+            flag, equals, value = word[2:].partition("=")
+            flags[flag] = [value] if equals else []
+            taking = plain if equals else flags[flag]
+            takes_one = flag.replace("-", "_") in ("config_path", "config_name")
         elif taking is not plain and _is_override(word) and (taking or "." in word.partition("=")[0]):
             plain.append(word)
             taking = plain

@@ -7,6 +7,8 @@ from typing import Any
 
 from jumar.compat.job import Job, leaves
 
+_OF_TOKENS = ("batch_tokens", "batch_warmup_steps", "batch_warmup_from")
+
 Roles = Mapping[str, Collection[int]]
 
 
@@ -19,8 +21,8 @@ def resize(job: Job) -> None:
         job.note("parallel.devices", "with auto, every role uses every device. A number would keep them apart.")
     if given.get("device") == "cpu" or given.get("rollout.engine") == "torch":
         job.fields.get("rollout", {}).pop("tensor_parallel", None)
-    if "train.batch_size" in given:
-        job.fields["train"].pop("batch_tokens", None)
+    if "train.batch_size" in given or given.get("train.batch_tokens", 1) is None:
+        job.fields["train"] = {key: value for key, value in job.fields["train"].items() if key not in _OF_TOKENS}
     if "rollout" in job.fields:
         _to_batch(job, sizes)
 

@@ -17,6 +17,7 @@ from jumar.models.weight_files import Index
 
 INDEX = ".metadata"
 
+_METADATA = "torch.distributed.checkpoint.metadata"
 _NOT_WEIGHTS = re.compile(r"(optimizer|optim|scheduler|rng_state|extra_state)(\.|$)")
 _WRAPPERS = re.compile(r"(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.")
 
@@ -25,10 +26,7 @@ class _Unpickler(MetadataUnpickler):
     """Entries that are not tensors are listed, and never read."""
 
     ALLOWED = MetadataUnpickler.ALLOWED | {
-        (_module := "torch.distributed.checkpoint.metadata"): {
-            *MetadataUnpickler.ALLOWED[_module],
-            "BytesStorageMetadata",
-        },
+        _METADATA: {*MetadataUnpickler.ALLOWED[_METADATA], "BytesStorageMetadata"},
         "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
         "collections": {"OrderedDict"},
     }

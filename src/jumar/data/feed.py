@@ -41,10 +41,13 @@ class Feed:
         """Where epochs are counted, the last batch of each may be short."""
         return [] if self.finished else self._stream.take(count, within_epoch=self._epochs is not None)
 
-    def batch(self) -> list[Any]:
+    def batch(self, step: int) -> list[Any]:
         """A step's units: `batch_size` of them, or as many as fit `batch_tokens`, and at least one."""
         if not (room := self._train.batch_tokens):
             return self.take(self._train.batch_size)
+        if step < (warmup := self._train.batch_warmup_steps):
+            start = round(room * self._train.batch_warmup_from)
+            room = start + (room - start) * step // warmup
         epoch, units = self._stream.epoch, self.take(1)
         while units and not (self._epochs and self._stream.epoch > epoch):
             room -= sum(map(len, units[-1]))
@@ -72,7 +75,7 @@ class Feed:
     def _count_steps(self) -> int:
         """Goes through the run once, since the number of batches depends on the order of the rows."""
         start, steps = self.state(), 0
-        while steps != self._train.steps and self.batch():
+        while steps != self._train.steps and self.batch(steps + 1):
             steps += 1
         self.restore(start)
         return steps

@@ -30,7 +30,7 @@ class DataSource:
 
     def batch(self, step: int) -> Batch:
         with self._pulse.patient():
-            return Batch(self._feed.batch(), self._feed.metrics())
+            return Batch(self._feed.batch(step), self._feed.metrics())
 
     def state(self) -> dict[str, Any]:
         return self._feed.state()

@@ -10,4 +10,4 @@ class TrackingOptions(Section):
     name: str | None = None
     """Unset, the name of the run folder."""
     aliases: dict[str, str] = {}
-    """Further names for the trackers, each with its metric. A `*` in both is any text: {acc/*: eval/*/accuracy}."""
+    """Further names for the trackers, each with its metric: {acc/*: eval/*/accuracy, minutes: seconds / 60}."""

@@ -18,6 +18,10 @@ class TrainOptions(Section):
     """Per step, for the whole job: rows, pairs or, in RL, groups."""
     batch_tokens: Count | None = None
     """For pretraining, SFT and DPO, in place of `batch_size`: a step takes rows while they fit this many tokens."""
+    batch_warmup_steps: Steps = 0
+    """`batch_tokens` grows linearly over this many steps."""
+    batch_warmup_from: Share = 0.0
+    """The share of `batch_tokens` that it grows from."""
     micro_tokens: Count | Literal["auto"] = "auto"
     """Tokens per forward pass and device. A longer sample or pair runs whole."""
     share_prefixes: bool = True
@@ -41,6 +45,8 @@ class TrainOptions(Section):
     def _one_kind_of_batch(self) -> Self:
         if self.batch_tokens and self.batch_size != TrainOptions.model_fields["batch_size"].default:
             raise ValueError("batch_tokens replaces batch_size. To count rows, set train.batch_tokens=null")
+        if self.batch_warmup_steps and not self.batch_tokens:
+            raise ValueError("batch_warmup_steps needs batch_tokens")
         return self
 
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from jumar.compat.job import Job
-from jumar.compat.roll.roles import kl_weights, put_optimizer
+from jumar.compat.roll.roles import kl_weights
+from jumar.compat.roll.schedule import put_optimizer
 
 _AGGREGATES = {
     "seq-mean-token-mean": "sample_mean",

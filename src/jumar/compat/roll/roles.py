@@ -1,15 +1,14 @@
-"""The role blocks: the model, where each role runs, and the optimiser."""
+"""The role blocks: the model, and where each role runs."""
 
 import re
 from math import ceil, gcd
 
-from jumar.compat.common import DTYPES, NORMS_AND_BIASES, note_pure_bfloat16, put_dtype
+from jumar.compat.common import DTYPES, note_pure_bfloat16, put_dtype
 from jumar.compat.job import Job, leaves
 from jumar.compat.roll.mapping import device_ids
 
 _HUBS = {"MODELSCOPE": "modelscope", "HUGGINGFACE_HUB": "huggingface"}
 _STRATEGIES = {name: name.removesuffix("_train") for name in ("fsdp2_train", "megatron_train", "deepspeed_train")}
-_SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": None, "constant_with_warmup": "constant"}
 _REFUSED = {
     "model_args.additional_target": (None, "With LoRA only adapters are trained. Add the layers to lora_target."),
     "model_update_frequency": (1, "The sampler gets every update. The nearest is async_generation_ratio."),
@@ -169,43 +168,3 @@ def _put_layout(job: Job, role: str, devices: int) -> int:
     job.put("train", balance_loss=job.get(f"{role}.model_args.moe_aux_loss_coef", None, float))
     job.put("train", recompute=False if job.get(f"{role}.model_args.disable_gradient_checkpointing", False) else None)
     return devices // sharing
-
-
-def put_optimizer(job: Job, role: str, updates: int = 1) -> None:
-    """ROLL's schedule moves with each of a step's `updates`, and a recipe's once a step."""
-    args = f"{role}.training_args"
-    schedule = job.choice(f"{args}.lr_scheduler_type", "linear", _SCHEDULES, unless="optimizer.schedule")
-    decay, warmup = job.get(f"{args}.weight_decay", 0.0), job.get(f"{args}.warmup_steps", 0)
-    ratio = 0.0 if warmup else job.get(f"{args}.warmup_ratio", 0.0)
-    job.put(
-        "optimizer",
-        lr=job.get(f"{args}.learning_rate", 5e-5),
-        betas=[job.get(f"{args}.adam_beta1", 0.9), job.get(f"{args}.adam_beta2", 0.999)],
-        weight_decay=decay,
-        schedule=schedule or "constant",
-    )
-    job.fields["optimizer"]["max_grad_norm"] = job.get("max_grad_norm", 1.0) or None
-    if decay and job.peek(f"{role}.strategy_args.strategy_name") in ("deepspeed_train", "megatron_train"):
-        job.put("optimizer", no_decay=None if "lora" in job.fields["model"] else [NORMS_AND_BIASES])
-    if schedule:
-        job.put("optimizer", warmup_steps=ceil(warmup / updates), warmup_ratio=ratio)
-        if warmup and updates > 1:
-            job.note(f"{args}.warmup_steps", f"{warmup} updates are {ceil(warmup / updates)} steps of {updates}.")
-    elif warmup or ratio:
-        job.note(
-            f"{args}.warmup_{'steps' if warmup else 'ratio'}", "no effect, as ROLL's constant schedule has no warm-up."
-        )
-
-
-def steps_of(job: Job) -> int | None:
-    if (steps := job.get("max_steps", 500)) < 1:
-        job.refuse("max_steps", "A run needs a length. Set it, or train.steps.", unless="train.steps")
-    return steps if steps > 0 else None
-
-
-def max_length(job: Job) -> int:
-    if length := job.count("sequence_length"):
-        return length
-    if not (response := job.count("response_length")):
-        job.refuse("sequence_length", "Neither it nor response_length is set.", unless="data.max_length")
-    return job.count("prompt_length", 1024) + (response or 1)

@@ -1,8 +1,8 @@
 """The SFT and DPO pipelines."""
 
 from jumar.compat.job import Job
-from jumar.compat.roll.roles import max_length, put_optimizer, steps_of
 from jumar.compat.roll.rows import put_columns, put_files, put_template
+from jumar.compat.roll.schedule import max_length, put_optimizer, steps_of
 
 
 def put_sft(job: Job, per_update: int) -> None:

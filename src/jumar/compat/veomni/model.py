@@ -141,7 +141,7 @@ def put_optimizer(job: Job) -> None:
     decay = job.get(f"{_OPTIMIZER}.weight_decay", 0.0)
     job.put("optimizer", lr=lr, betas=[0.9, 0.95], weight_decay=decay, schedule=schedule)
     job.fields["optimizer"]["max_grad_norm"] = job.get(f"{_OPTIMIZER}.max_grad_norm", 1.0) or None
-    if "epochs" in job.fields["train"] or job.is_overridden("train.steps") or not 0 <= ratio <= 1:
+    if "epochs" in job.fields["train"] or not 0 <= ratio <= 1:
         job.put("optimizer", warmup_ratio=ratio)
     else:
         job.put("optimizer", warmup_steps=int(job.fields["train"]["steps"] * ratio))

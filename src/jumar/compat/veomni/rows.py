@@ -69,6 +69,10 @@ def put_paths(job: Job, sees: bool = False) -> None:
     else:
         name = job.get("data.source_name", "") if sees else ""
         entries = [{"path": path} | _row_format(job, "data.source_name", name) for path in paths]
+        if isinstance(given := job.overrides.get("data.train"), str) and len(entries[0]) > 1:
+            job.overrides["data.train"] = [entries[0] | {"path": given}]
+        if sees and not name:
+            job.note("data.source_name", "it is not set, so pictures stay at their marks, whatever a row's source.")
     listed = [entry if len(entry) > 1 else entry["path"] for entry in entries]
     job.put("data", train=listed[0] if len(listed) == 1 and isinstance(listed[0], str) else listed or None)
     if held_out := job.get("data.eval_path", ""):

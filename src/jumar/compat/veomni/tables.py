@@ -58,5 +58,6 @@ IDLE = frozenset(
 )
 
 METRICS = aliases(
-    "training/total_loss loss  training/foundation_loss loss  training/grad_norm grad_norm  training/lr lr"
-)
+    """training/total_loss loss  training/foundation_loss loss  training/grad_norm grad_norm  training/lr lr
+    max_memory_allocated(GB) peak_memory_gib"""
+) | {"tokens_per_second(M)": "tokens_per_second / 1e6"}

@@ -133,10 +133,10 @@ def _put_token_batch(job: Job, size: int, micro: int) -> int:
     job.note(
         "data.train_size", f"an epoch is {per_epoch} steps of up to {size} x {length} tokens, however long the data."
     )
-    if int(per_epoch * ramp):
-        job.note(
-            "train.bsz_warmup_ratio", f"the first {int(per_epoch * ramp)} steps of an epoch have whole batches too."
-        )
+    warmup = int(min(per_epoch, job.count("train.max_steps", per_epoch)) * ramp)
+    if warmup and (start := job.count("train.bsz_warmup_init_mbtoken", 200) / (micro * length)) < 1:
+        job.put("train", batch_warmup_steps=warmup, batch_warmup_from=start)
+        job.note("train.bsz_warmup_ratio", f"the batch grows over {warmup} steps, in the first epoch only.")
     return per_epoch
 
 
