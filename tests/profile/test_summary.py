@@ -78,6 +78,7 @@ def ascend_output(folder, rank, computing, waiting):
         "0,aclnnMatmul_2,MatMulV2,AI_CORE,1700000000002000.5\t,1500,2,24\n"
         "0,aclnnIndexPut,IndexPut,AI_CPU,1700000000004000.5\t,1000,2,1\n"
         "0,hcom_allGather__1_0,hcom_allGather_,HCCL,1700000000005000.5\t,9000,0,0\n"
+        ",,,,,13000,,\n"
     )
     return output
 
@@ -108,6 +109,12 @@ def test_ascends_timeline_adds_the_wait_for_data(tmp_path):
 def test_an_even_step_has_no_finding():
     ranks = [Digest(rank=rank, compute=9 + rank / 10, communication=1 - rank / 10, data=0.2) for rank in range(4)]
     assert [finding for finding, _ in Summary("step 1", ranks).findings()] == ["Nothing stands out."]
+
+
+def test_one_ranks_slow_loader_is_laid_to_that_rank_alone():
+    ranks = [Digest(rank=0, compute=4, communication=6), Digest(rank=1, compute=4, data=6)]
+    ((finding, _),) = Summary("step 1", ranks).findings()
+    assert finding == "Rank 1 is slow: the others wait 6 s for it, mostly for its data wait."
 
 
 def test_a_trace_is_read_in_pieces_and_compressed(tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ def opened(job, page, *runs):
 
 
 def test_markup_stays_text_wherever_it_comes_from(job, page):
-    lines = [{"step": step, "loss": step, MARKUP: step, "__proto__": step, "constructor": 1} for step in (1, 2)]
+    lines = [{"step": step, "loss": step, MARKUP: -step, "__proto__": 2 * step, "constructor": 1} for step in (1, 2)]
     folder = made_up_run("<u>run", lines, {"task": MARKUP, "model": {"path": MARKUP}})
     folder.amend({"versions": {MARKUP: MARKUP}, "ended": {"state": "failed", "message": MARKUP + "!"}})
     folder.note("WARNING", MARKUP + "?")
@@ -113,6 +113,20 @@ def test_a_real_runs_transcripts_can_be_browsed_in_light_and_dark(job, page):
     before = page.one("body").value_of_css_property("background-color")
     page.one(".theme").click()
     assert page.one("body").value_of_css_property("background-color") != before
+
+
+def test_a_held_out_answer_stands_over_the_one_before_training(job, page):
+    folder = made_up_run(
+        "run", [{"step": step, "reward": step / 2, "accuracy": step / 2, "lr": 0.5} for step in (1, 2)]
+    )
+    for step in (0, 2):
+        said = [[{"role": "assistant", "content": f"answer {row} at {step}"}] for row in (0, 1)]
+        folder.write_lines(
+            f"evals/step-{step}.jsonl", [{"origin": f"rows:{n}", "reward": n, "messages": said[n]} for n in (0, 1)]
+        )
+    opened(job, page, "run").choose("Order", "Best first")
+    assert page.texts(".message p") == ["answer 1 at 2", "answer 1 at 0"]
+    assert page.texts(".flat span") == ["accuracysame as reward", "lralways 0.5"]
 
 
 def test_preview_clips_play(job, page):

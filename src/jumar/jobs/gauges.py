@@ -28,7 +28,7 @@ class Gauges:
 
     def read(self, metrics: Metrics) -> Metrics:
         """Collective. The phases are this rank's; arithmetic is all ranks', and memory the fullest one's."""
-        seconds, phases = metrics["seconds"], dict(self._meter.seconds)
+        seconds, phases = metrics["seconds"], dict[str, float](self._meter.seconds)
         phases["other"] = max(seconds - sum(time for name, time in phases.items() if name != "other"), 0.0)
         flops, memory = zip(*self._mesh.peers.gather((self._meter.flops, self._mesh.device.take_peak())), strict=True)
         # Sampling's arithmetic is not counted, and so neither is its time.

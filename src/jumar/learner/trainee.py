@@ -47,7 +47,7 @@ class Trainee:
 
     @torch.no_grad()
     def score(self, units: Sequence[Unit], temperature: float = 1.0) -> list[NDArray[np.float32]]:
-        found = {}
+        found: dict[int, list[NDArray[np.float32]]] = {}
         for members, micro, _ in self._micro_batches(units):
             values = self.backend.forward(micro, temperature=temperature).values.cpu().numpy()
             self._count(micro if members else None, backward=False)
@@ -168,7 +168,7 @@ class Trainee:
             own.weights[name] = term.weight
         if loads := [done.expert_load for done in passes if done.expert_load is not None]:
             own.expert_load = torch.stack(loads).cpu().numpy().sum(0, dtype=np.float64)
-        tally, divisors = Tally(), {}
+        tally, divisors = Tally(), dict[str, float]()
         for share, share_divisors in self._gather((own, {name: counts[term.per] for name, term in named})):
             tally.add(share)
             divisors |= share_divisors

@@ -186,6 +186,6 @@ def repeatable(metrics: dict[str, Any]) -> dict[str, Any]:
 def _json_line(fields: dict[str, Any]) -> str:
     """JSON has no NaN or infinity; they are written as null."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
-    if isinstance(finite.get("error"), str):  # a reward's or an environment's own words
-        finite["error"] = masked(finite["error"])
+    if isinstance(error := finite.get("error"), str):  # a reward's or an environment's own words
+        finite["error"] = masked(error)
     return json.dumps(finite) + "\n"

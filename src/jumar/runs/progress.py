@@ -27,7 +27,7 @@ class Display:
         if metrics.get("computed_tokens"):
             parts.append(f"tokens {metrics['tokens']:,} ({metrics['computed_tokens']:,} computed)")
         if "mfu" in metrics:
-            parts.append(f"{metrics['tokens_per_second']:,.0f} tokens/s  mfu {metrics['mfu']:.0%}")
+            parts.append(f"{metrics['tokens_per_second']:,.0f} tokens/s  mfu {metrics['mfu']:.1%}")
         self.say("  ".join([*parts, f"{metrics['seconds']:.1f}s"]))
         self._bar.update(self._task, completed=number)
 

@@ -139,6 +139,8 @@ def _rows(table: Path, texts: tuple[str, ...], numbers: tuple[str, ...]) -> Iter
             if missing := [name for name in (*texts, *numbers) if name not in (reader.fieldnames or ())]:
                 raise InputError(f"{table} has no column '{missing[0]}'.")
             for row in reader:
+                if not any(row[name].strip() for name in texts or numbers):  # a spreadsheet's blank row, or its total
+                    continue
                 values = [0.0 if row[name].strip() == "N/A" else float(row[name]) for name in numbers]
                 if not all(map(math.isfinite, values)):
                     raise ValueError("a time is not finite")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 from typing import Any
 
 from jumar.runs.profile.digest import PARTS, Digest, Operator
@@ -105,8 +105,8 @@ class Summary:
             finding = f"Rank {rank.rank} is slow: the others wait {behind:.3g} s for it, mostly for its {LABELS[part]}"
             yield finding + " time" * (part != "data") + ".", _SLOW_RANK[part]
         for part, limit, what, advice in _SHARES:
-            # The others' wait for a slow rank is in their collectives, and is not the network's fault.
-            of_ranks = min if part == "communication" else fmean
+            # What is one rank's fault is said above. The others' wait for it shows in their collectives.
+            of_ranks = min if part == "communication" else median_low
             if (share := of_ranks([getattr(rank, part) for rank in self.ranks]) / (self.seconds or 1)) >= limit:
                 yield f"{what} takes {share:.0%} of the step.", advice
         operators = self.operators()

@@ -68,8 +68,7 @@ class Chart {
   draw() {
     view.charts.add(this);
     if (!(this.width = this.node.clientWidth)) return;
-    const steps = runs.flatMap(({ metrics, evals }) => [metrics, evals].flatMap(({ steps }) => [steps[0], steps.at(-1)]));
-    const [first, last] = view.range ?? [lowest(steps), highest(steps)];
+    const [first, last] = view.range ?? this.span();
     const margin = this.margin || (first === last ? 1 : 0);
     [this.first, this.last] = [first - margin, last + margin];
     this.visible = ([step, value]) => step >= first && step <= last && (!this.log || value > 0);
@@ -79,7 +78,7 @@ class Chart {
     if (!(high >= low)) [low, high] = [0, 1];
     const room = high - low > 1e-5 * Math.abs(high) ? (high - low) * 0.06 : Math.abs(high) * 0.1 || 1;
     [low, high] = [low || this.log ? low - room : 0, high + room];
-    const levels = ticks(low, high, 4).map((level) => (this.log ? 10 ** level : level));
+    const levels = ticks(low, high, 5).map((level) => (this.log ? 10 ** level : level));
     const distinct = (digits) => new Set(levels.map((level) => this.format(level, digits))).size === levels.length;
     const labels = levels.map((level) => this.format(level, [3, 4, 5].find(distinct) ?? 6));
 
@@ -102,6 +101,11 @@ class Chart {
     ));
   }
 
+  span() {
+    const ends = runs.flatMap((run) => [run.metrics, run.evals].flatMap(({ steps }) => [steps[0], steps.at(-1)]));
+    return [lowest(ends), highest(ends)];
+  }
+
   extent() {
     const values = this.series.flatMap(({ points }) => points.filter(this.visible).map(([, value]) => value));
     return [lowest(this.fromZero && !this.log ? [0, ...values] : values), highest(values)];
@@ -110,10 +114,11 @@ class Chart {
   shapes(x, y) {
     const layers = this.series.map(({ points, colour, heldOut }) => {
       const shown = points.filter(this.visible), smooth = !heldOut && !this.exact && view.smoothing > 1, style = { color: colour };
-      const line = (own, kind) => svg("path", { class: kind, d: path(own, x, y), style });
+      const line = (own, kind, ending = "") => svg("path", { class: kind, d: path(own, x, y) + ending, style });
+      const filled = runs.length === 1 && !heldOut && shown.length > 1;
       const dots = shown.length <= (heldOut ? 40 : 1) ? shown : [];
       return [
-        smooth && line(shown, "line raw"),
+        smooth ? line(shown, "line raw") : filled && line(shown, "area", `V${HEIGHT - BOTTOM}H${x(shown[0][0])}Z`),
         line(smooth ? smoothed(shown, view.smoothing) : shown, heldOut ? "line held-out" : "line"),
         dots.map(([step, value]) => svg("circle", { class: "dot", cx: x(step), cy: y(value), r: dots.length > 8 ? 2 : 3.5, style })),
       ];
@@ -160,6 +165,10 @@ class Chart {
 
 // Stacked bars, of series with the same steps. Where the steps outnumber the bars, a bar is their mean.
 class Stack extends Chart {
+  span() {
+    return [0, -1].map((end) => this.series[0].points.at(end)[0]);
+  }
+
   bars() {
     const shown = this.series.map(({ points }) => points.filter(this.visible));
     const size = Math.ceil(shown[0].length / (this.width / 6));

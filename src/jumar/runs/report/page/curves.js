@@ -49,11 +49,17 @@ function curvesSection() {
     .filter((name) => all.has(name) && !SPEED.includes(name) && !/^(time\/|between\/|tflops$)/.test(name));
   if (!names.length) return h("p.empty", "No step has finished yet.");
   const valuesOf = (name) => seriesOf(name).flatMap(({ points }) => points.map(([, value]) => value));
-  const isFlat = (name) => !["loss", "reward"].includes(name) && new Set(valuesOf(name)).size === 1;
-  const chip = (name) => h("span", h("code", name), formatOf(name)(valuesOf(name)[0]));
+  // A chart that would be flat, or would repeat an earlier one, is said in a few words.
+  const firstWith = new Map(), remarks = new Map();
+  for (const name of names) {
+    const values = valuesOf(name), key = values.join();
+    if (new Set(values).size === 1 && !["loss", "reward"].includes(name)) remarks.set(name, `always ${formatOf(name)(values[0])}`);
+    else if (firstWith.has(key) && name !== "loss") remarks.set(name, `same as ${firstWith.get(key)}`);
+    else firstWith.set(key, name);
+  }
   return taggedFolded(names, (own) => [
-    h("div.grid", own.filter((name) => !isFlat(name)).map(curve)),
-    own.some(isFlat) && h("p.flat", "Constant", own.filter(isFlat).map(chip)),
+    h("div.grid", own.filter((name) => !remarks.has(name)).map(curve)),
+    h("p.flat", own.filter((name) => remarks.has(name)).map((name) => h("span", h("code", name), remarks.get(name)))),
   ]);
 }
 

@@ -29,7 +29,7 @@ function phasesCard({ metrics }) {
   const chart = new Stack(series, { format: (seconds, digits) => `${figure(seconds, digits)} s`, margin: 0.5 });
   return h("div.card.phases",
     h("div", h("h3", "Time by phase"), chart.node),
-    h("div.numbers", table(["Phase", "A step", "Share"], rows), between.length > 0 && h("small", `Between steps: ${between.join(", ")}.`)),
+    h("div.numbers", table(["Phase", "A step", "Share"], rows), between.length > 0 && h("small", `Before the last step, also ${between.join(", ")}.`)),
   );
 }
 

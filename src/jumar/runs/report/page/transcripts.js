@@ -60,7 +60,9 @@ function transcriptsSection(run) {
     const open = (place) => {
       state.place = place;
       [...list.children].forEach((button, index) => button.setAttribute("aria-current", index === place));
-      replace(chat, found.length ? conversation(found[place], run, kind === "Training") : h("p.empty", "No episode matches."));
+      const episode = found[place], twin = episode && kind !== "Training" && state.set > 0 && sets[0].episodes[episodes.indexOf(episode)];
+      const earlier = twin && twin.origin === episode.origin && h("div.earlier", h("h3", `The same at step ${whole(sets[0].step)}`), conversation(twin, run));
+      replace(chat, episode ? conversation(episode, run, kind === "Training") : h("p.empty", "No episode matches."), earlier);
     };
     replace(list, found.map((episode, place) => {
       const replies = episode.messages.filter(({ role }) => role === "assistant").map(textOf);
