@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from jumar.kernels.examples import Examples
+from jumar.kernels.linear import running_gradient, sums_in_place
 from jumar.kernels.operator import NPU_FLOATS, Fused, Operator, alike, is_ampere_or_newer
 
 _BY_ROWS, _BY_SUMMED_AXIS = 0, 2  # the NPU operator's group_type
@@ -14,6 +15,34 @@ _BY_ROWS, _BY_SUMMED_AXIS = 0, 2  # the NPU operator's group_type
 def _reference(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     """`x` [rows, in] is sorted by expert, `weight` is [experts, out, in], and `counts` has each expert's rows."""
     return torch.cat([rows @ w.T for rows, w in zip(x.split(counts.tolist()), weight.unbind(), strict=True)])
+
+
+class _InPlace(torch.autograd.Function):
+    """Writes each product where it belongs. Autograd would join the experts' outputs and gradients by copying."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.sizes, ctx.summed = counts.tolist(), weight if sums_in_place(weight) else None
+        return _products(x, weight.mT, ctx.sizes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), total = ctx.saved_tensors, None
+        if ctx.needs_input_grad[1]:
+            total = torch.zeros_like(weight) if ctx.summed is None else running_gradient(ctx.summed)
+            for own, rows, row_grads in zip(total, x.split(ctx.sizes), grad.split(ctx.sizes), strict=True):
+                if len(rows):
+                    own.addmm_(row_grads.T, rows)
+        return _products(grad, weight, ctx.sizes), total if ctx.summed is None else None, None
+
+
+def _products(x: Tensor, matrices: Tensor, sizes: list[int]) -> Tensor:
+    result = x.new_empty(len(x), matrices.shape[2])
+    for rows, matrix, out in zip(x.split(sizes), matrices, result.split(sizes), strict=True):
+        if len(rows):
+            torch.mm(rows, matrix, out=out)
+    return result
 
 
 def _npu(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
@@ -66,5 +95,10 @@ def _example(draw: Examples) -> tuple[Any, ...]:
 
 
 grouped_matmul = Operator(
-    "grouped_matmul", _reference, _example, npu=Fused(_npu, _npu_accepts), cuda=Fused(_cuda, _cuda_accepts)
+    "grouped_matmul",
+    _reference,
+    _example,
+    cpu=Fused(_InPlace.apply),
+    npu=Fused(_npu, _npu_accepts),
+    cuda=Fused(_cuda, _cuda_accepts),
 )

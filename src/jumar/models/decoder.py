@@ -50,7 +50,9 @@ class Decoder(Network):
         return list(self.lm.model.layers)
 
     def pack(self, units: Sequence[Unit], budget: int, ranks: int, share: bool) -> list[list[Load]]:
-        return pack(units, budget, ranks, share, self.enough_tokens)
+        # An expert sees only its share of the tokens.
+        spread = getattr(self.config, "num_experts", 1) // getattr(self.config, "num_experts_per_tok", 1)
+        return pack(units, budget, ranks, share, self.enough_tokens and self.enough_tokens * spread)
 
     def micro_batch(self, units: Sequence[Unit], share: bool, device: torch.device) -> MicroBatch:
         return MicroBatch(units, share, device) if units else MicroBatch.filler(device)
