@@ -23,7 +23,7 @@ def can_be_made(folder: str, above: int | None = None) -> bool:
 
 def keep_every_checkpoint(job: Job, every: int) -> None:
     steps = job.fields["train"].get("steps")
-    job.put("train", save_every=every, keep_checkpoints=steps // every + 1 if steps and every > 0 else 10_000)
+    job.put("train", save_every=every, keep_checkpoints=max(steps // every + 1, 3) if steps and every > 0 else 10_000)
 
 
 def own_folder(job: Job, shared: str) -> str:

@@ -36,7 +36,7 @@ def translate(config: dict[str, Any], arguments: Arguments) -> Job:
     job = Job("VeOmni", arguments.path, config, arguments.overrides)
     is_flat = _respell(job, {key: _flag_value(key, words) for key, words in arguments.flags.items()})
     task = "diffusion" if wan.is_wan(job) else None
-    advice = "Classification is not offered; the nearest is SFT with the label as the answer."
+    advice = "The nearest is SFT with the label as the answer." * (job.peek("data.data_type") == "classification")
     task = task or job.choice("data.data_type", "conversation", _TASKS, advice)
     job.put("", task=task, seed=job.get("train.seed", 42))
     put_model(job)
