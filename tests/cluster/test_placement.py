@@ -74,6 +74,7 @@ def test_on_a_cpu_a_sampler_that_runs_ahead_gets_a_process_of_its_own():
         ({"placement": {"sampler": "7-10"}, "rollout": {"tensor_parallel": 2}}, "rollout.tensor_parallel is 2.*node 0"),
         ({"rollout": {"tensor_parallel": 2}, "engine": "torch"}, "rollout.tensor_parallel needs"),
         ({"rollout": {"vllm": {"tensor_parallel_size": 2}}}, "is set by rollout.tensor_parallel"),
+        ({"rollout": {"vllm": {"additional_config": {"enable_fused_mc2": 1}}}}, "enable_fused_mc2 puts the experts"),
         ({"rollout": {"max_staleness": 1}}, "Give placement.sampler devices of its own"),
         ({"task": "sft", "placement": {"sampler": 3}}, "samples nothing"),
     ],

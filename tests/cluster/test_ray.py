@@ -3,17 +3,16 @@
 import os
 import time
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 import pytest
 
+from jumar.errors import InputError
 from jumar.launch.ray.node import private_settings, ray_node
 from tests.support.commands import PATIENCE, Command, free_port
+from tests.support.isolation import eventually
 from tests.support.stations import assert_sampled_by_their_versions, lines, stations_under
-
-pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs the extra ray")
 
 GATE = """
 def gated(response, row):
@@ -23,8 +22,16 @@ def gated(response, row):
         while not os.path.exists("gate-open"):
             time.sleep(0.05)
     return letters(response, row)
+
+async def deadly(response, row):  # it runs in the first rank's own process
+    import os
+    if row["prompt"] == "Question 4?" and not os.path.exists("died"):
+        open("died", "w").close()
+        os.kill(os.getpid(), 9)
+    return letters(response, row)
 """
 SPLIT = ["placement={trainer: 0-1, sampler: 2}", "parallel.devices=4", "reward=rewards.py:gated", "grading.timeout=900"]
+NPUS = {"NPU": 2}
 
 
 @pytest.fixture
@@ -51,6 +58,15 @@ def kill_the_sampler_at_the_gate(*commands):
     return {address.removeprefix("::ffff:") for address in peers}
 
 
+def left_behind():
+    """Orphans too: whatever works in this test's folder, and is no longer a descendant of the test."""
+    own, found = {psutil.Process(), *psutil.Process().children(recursive=True)}, []
+    for process in set(psutil.process_iter()) - own:
+        with suppress(psutil.Error):
+            found += [process] * (process.cwd() == str(Path.cwd()))
+    return found + stations_under()
+
+
 def test_two_nodes_form_a_private_cluster_and_survive_a_killed_sampler(gated):
     """They count themselves as ROLL's nodes do."""
     meeting = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
@@ -63,13 +79,40 @@ def test_two_nodes_form_a_private_cluster_and_survive_a_killed_sampler(gated):
     assert assert_sampled_by_their_versions(gated.model, "run", 4) == {0}
 
 
-def test_a_running_cluster_trains_asynchronously_and_then_a_supervised_task(gated):
+def test_a_trainer_that_dies_takes_its_vllm_and_its_ray_along_and_resumes_without_them(gated):
+    deadly = "reward=rewards.py:deadly"
+    Command("train", "job.yaml", deadly, "launch.ray=true", "rollout.engine=vllm").fails(
+        1, "On Ray, with 1", "killed by signal 9"
+    )
+    eventually(lambda: not left_behind())
+    assert "Resuming after step" in gated.train(deadly)
+    assert [line["step"] for line in gated.lines()] == [1, 2, 3, 4]
+
+
+def show_hosts():
+    """In place of starting ranks, which would need the devices, says which NPUs each node's actor sees."""
+    from jumar.launch.ray import job
+
+    def start(self, attempt, cleanup):
+        seen = [host.__ray_call__.remote(lambda _: os.environ["ASCEND_RT_VISIBLE_DEVICES"]) for host in self._hosts]
+        raise InputError(str(self._get(seen)))
+
+    job._Hosts.start = start
+
+
+def test_a_running_cluster_trains_asynchronously_reserves_npus_and_runs_a_supervised_task(gated):
     settings = private_settings(loopback=True) | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
-    with ray_node("127.0.0.1", None, {}, settings) as address, ray_node("127.0.0.1", address, {}, settings):
+    with ray_node("127.0.0.1", None, NPUS, settings) as address, ray_node("127.0.0.1", address, NPUS, settings):
         joining = settings | {"RAY_ADDRESS": address}
-        command = Command("train", "job.yaml", *SPLIT, "rollout.max_staleness=1", environment=joining)
+        ahead = ["rollout.max_staleness=1", "placement.reference=3", "algorithm.kl={weight: 0.1}"]
+        command = Command("train", "job.yaml", *SPLIT, *ahead, environment=joining)
         kill_the_sampler_at_the_gate(command)
         assert "On Ray, with 2 node(s)" in command.succeeds().err and command.err.count("Engine 0 failed") == 1
+
+        assert lines("run/metrics.jsonl")[-1]["kl"] > 0
+
+        npus = ["device=auto", "placement.sampler=2-3", "output=npus"]
+        Command("train", "job.yaml", *npus, environment=joining, prepare=show_hosts).fails(2, "['0,1', '0,1']")
 
         gated.rows([{"prompt": f"Count {n}", "completion": "123456"[:n]} for n in range(1, 7)], "chats.jsonl")
         sft = ["task=sft", "data.train=chats.jsonl", "train.steps=2"]

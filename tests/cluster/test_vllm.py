@@ -44,7 +44,7 @@ def test_square_experts_sleep_and_wake_through_an_agentic_run_that_loses_its_eng
     """Square, a wrong transposition raises no error."""
     kill_engine_at(monkeypatch, Pool, "_forward", 2)
     model = tiny("qwen3_moe", moe_intermediate_size=32)
-    game = ["task=agentic", "data.train=[]", "env={name: 'rewards.py:Count', max_turns: 2}", "rollout.eval.levels=1"]
+    game = ["task=agentic", "env={name: 'rewards.py:Count', max_turns: 2}", "rollout.eval.levels=1"]
     said = rlvr.train(VLLM, f"model.path={model}", "rollout.top_k=20", *game)
     assert said.count("Engine 0 failed") == 1
     assert assert_sampled_by_their_versions(model, "run", 4) == {0}

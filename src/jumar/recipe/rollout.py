@@ -22,6 +22,11 @@ _NOT_FOR_VLLM = {
     "would give the engine other weights than the trainer's": "quantization enable_lora",
     "is how the weights arrive": "weight_transfer_config worker_extension_cls",
 }
+_NOT_FOR_ASCEND = {
+    "weight_nz_mode": "puts the weights in a layout that can't be updated",
+    "enable_fused_mc2": "puts the experts in a layout that can't be updated",
+    "enable_reduce_sample": "takes log-probabilities over a shortlist of tokens",
+}
 
 
 class EvalSampling(Section):
@@ -87,4 +92,8 @@ class RolloutOptions(Section):
         for reason, keys in _NOT_FOR_VLLM.items():
             if taken := sorted(given.keys() & set(keys.split())):
                 raise ValueError(f"{taken[0]} {reason}; leave it out")
+        ascend = given.get("additional_config")
+        for key, harm in _NOT_FOR_ASCEND.items():
+            if isinstance(ascend, dict) and ascend.get(key):
+                raise ValueError(f"additional_config.{key} {harm}; leave it out")
         return given

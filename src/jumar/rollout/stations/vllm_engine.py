@@ -78,6 +78,7 @@ class Vllm:
 
     def connect(self, meetings: list[Meeting | None]) -> None:
         self._llm.init_weight_transfer_engine({"init_info": {"kind": self._kind, "meetings": meetings}})
+        self._llm.collective_rpc("set_logprobs_mode")
 
     def begin_update(self) -> None:
         if "weights" in self._asleep:

@@ -57,7 +57,14 @@ class Extension:
     """Mixed into the worker's class."""
 
     get_model: Callable[[], torch.nn.Module]
+    model_runner: Any
     weight_transfer_engine: Any
+
+    def set_logprobs_mode(self) -> None:
+        """vllm-ascend makes its sampler without the engine's `logprobs_mode`, which would leave out the temperature."""
+        sampler, mode = self.model_runner.sampler, self.model_runner.model_config.logprobs_mode
+        if sampler.logprobs_mode != mode:
+            sampler.logprobs_mode = sampler.topk_topp_sampler.logprobs_mode = mode
 
     def note_parameters(self) -> None:
         self._noted = dict(self.get_model().named_parameters())

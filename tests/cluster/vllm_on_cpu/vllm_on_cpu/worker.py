@@ -1,6 +1,7 @@
-"""vLLM's CPU worker, with a sleep that does to the weights what vllm-ascend 0.23.0's does."""
+"""vLLM's CPU worker, with the habits of vllm-ascend 0.23.0's: how it sleeps, wakes and makes its sampler."""
 
 import torch
+from vllm.v1.sample.sampler import Sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from vllm_on_cpu import kernels
@@ -9,6 +10,10 @@ kernels.install()
 
 
 class Worker(CPUWorker):
+    def init_device(self):
+        super().init_device()
+        self.model_runner.sampler = Sampler()  # whatever `logprobs_mode` says
+
     def determine_available_memory(self):
         return self.cache_config.kv_cache_memory_bytes  # with no trial pass, which takes long
 
