@@ -33,7 +33,8 @@ def test_the_loss_is_the_first_steps_and_the_run_folder_is_left_alone(verify, jo
     result = verify("sft")
     assert files() == before and set(Path().iterdir()) == beside
     assert checks(result) == {
-        "trained tokens": 4, "outputs": 27, "head": 1, "loss": 2, "gradients": 25, "resume": 3, "export": 27,
+        "trained tokens": 4, "outputs": 27, "head": 1, "loss": 2, "gradients": 25, "clipping": 1, "resume": 3,
+        "export": 27,
     }  # fmt: skip
     (step,), numbers = job.lines(), result["numbers"]
     assert (numbers["loss"], numbers["grad_norm"]) == pytest.approx((step["loss"], step["grad_norm"]), rel=1e-6)
@@ -87,7 +88,7 @@ def test_a_large_model_and_batch_are_cut_and_long_samples_use_fused_attention(ve
     result = verify("rlvr", model, BFLOAT16, "reward=own.py:constant")
     assert (result["setup"]["layers"], result["setup"]["samples"], checks(result)["gradients"]) == (2, 2, 25)
     assert all(words in " ".join(result["notes"]) for words in ("first 2 of its 3 layers", "first 2 of the batch's 6"))
-    assert "Made-up" in result["notes"][-1] and result["numbers"]["grad_norm"] > 0 and "not use" not in verify.said
+    assert "Made-up" in str(result["notes"]) and result["numbers"]["grad_norm"] > 0 and "not use" not in verify.said
     assert verify("sft", model, "--layers", "4", status=2) is None and "has 3" in verify.said
 
 

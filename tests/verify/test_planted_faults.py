@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from jumar.data.chat import ChatFormat
+from jumar.errors import JumarError
 from jumar.jobs import export
 from jumar.kernels.rms_norm import rms_norm
 from jumar.learner.backends.backend import Backend
@@ -132,6 +133,15 @@ def test_a_count_that_is_one_off_shows_even_in_bfloat16(verify, monkeypatch):
     counts = Objective.counts
     monkeypatch.setattr(Objective, "counts", lambda *given: {k: v + 1 for k, v in counts(*given).items()})
     assert named(verify("pretrain", "model.dtype=bfloat16", status=1)) == ("loss", "the formula")
+
+
+def test_a_wrong_norm_for_clipping_is_still_told_when_a_later_stage_fails(verify, monkeypatch):
+    def refuse(*_, **__):
+        raise JumarError("No room.")
+
+    monkeypatch.setattr(Backend, "_norm", lambda self, gradients: 1.0)
+    monkeypatch.setattr(export, "write_model", refuse)
+    assert named(verify("pretrain", status=1))[0] == "clipping" and "No room." in verify.said
 
 
 def test_the_first_value_that_is_not_finite(verify, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -75,9 +76,11 @@ def _scratch(output: Path, shared: bool, owned: bool) -> Iterator[Path]:
         scratch = Path(
             tempfile.mkdtemp(prefix=f".{output.name}.verify-", dir=home if os.access(home, os.W_OK) else None)
         )
+    on_term = signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # or a checkpoint would stay behind, hidden
     try:
         yield scratch
     finally:
+        signal.signal(signal.SIGTERM, on_term)
         if owned:
             # The message of an engine that has failed points to its log.
             keeps_logs = not (scratch / RESULT).exists() and any(scratch.glob("engines/*.log"))

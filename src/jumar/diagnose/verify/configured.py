@@ -71,12 +71,14 @@ def traced_update(trainee: Trainee, objective: Objective, units: Sequence[Any], 
     numbers["grad_norm"] = backend.finish_gradients()
     shares = mesh.peers.gather(watcher.tap.pieces)
     trace = Trace() if mesh.peers.rank else assembled((piece for share in shares for piece in share), watcher.tokens)
-    trace.numbers = numbers
+    trace.numbers, squares = numbers, 0.0
     for name, master in backend.masters.items():
         assert master.grad is not None
         gradient = whole(backend.as_whole(name, master.grad), mesh.device.torch)
         if not mesh.peers.rank:
-            trace.gradients[name] = sketch(gradient)
+            trace.gradients[name] = sketch(gradient := gradient.cpu())
+            squares += sum(part.double().square().sum().item() for part in gradient.flatten().split(1 << 22))
+    numbers["whole_norm"] = math.sqrt(squares)
     if math.isfinite(numbers["grad_norm"]):
         backend.step(1.0, 1.0)
     backend.drop_gradients()

@@ -10,6 +10,12 @@ from numpy.typing import NDArray
 
 FORMAT = 1
 
+_COMPUTED = ("outputs", "routing", "head", "gradients")
+_NARROWING = (
+    "To find the cause, see which of these clears it: kernels.default=reference, train.share_prefixes=false, "
+    "train.micro_tokens=1 (nothing packed), or one device."
+)
+
 
 class Evidence(NamedTuple):
     """What another machine compares with. An error is the norm of the difference, over `scale`."""
@@ -87,7 +93,8 @@ def as_text(result: dict[str, Any]) -> str:
 
 
 def verdict(first: dict[str, Any]) -> str:
-    return _printable(f"The numbers differ, first in {first['check']}: {first['place']}. {first['detail']}".strip())
+    said = _printable(f"The numbers differ, first in {first['check']}: {first['place']}. {first['detail']}".strip())
+    return f"{said}\n{_NARROWING}" if first["check"].removeprefix("critic ") in _COMPUTED else said
 
 
 def _summary(findings: list[Finding]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """The first update of one model, by the trainer and by the reference."""
 
+import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,6 +22,7 @@ from jumar.recipe.recipe import Recipe
 from jumar.types import Batch
 
 _SHOWN_SAMPLES = 3
+_LOOSE = 0.25
 
 
 def check_masks(recipe: Recipe, tokenizer: Any, batch: Batch, configured: Trace, outcome: Outcome) -> None:
@@ -40,9 +43,10 @@ def check_update(
     """Returns the mean gap between two sides' log-probabilities that rounding explains."""
     plain = None if recipe.task == "diffusion" else LanguageReference(recipe, samples, configured, subject.critic)
     run: Callable[[Any], Trace] = plain.run if plain else partial(run_clips, clips=samples, options=recipe.diffusion)
-    reference = run(model := load_stock(subject))
-    with make_twin(model, dtype):
-        judge = Judge(configured, reference, run(model), samples, dtype)
+    with _waiting_ranks_cores():
+        reference = run(model := load_stock(subject))
+        with make_twin(model, dtype):
+            judge = Judge(configured, reference, run(model), samples, dtype)
 
     findings = [*([] if plain else _clips(samples, dtype)), *judge.outputs(), *judge.routing()]
     findings += judge.head(plain, "values" if subject.critic else "log-probabilities") if plain else ()
@@ -51,10 +55,23 @@ def check_update(
     numbers["grad_norm"] = configured.numbers["grad_norm"]
     if configured.routes:
         numbers["routing_flips"] = judge.flips()
+    if loose := sum(finding.check == "gradients" and finding.limit > _LOOSE for finding in findings):
+        advice = " model.dtype=float32 checks them more closely." * (dtype != torch.float32)
+        outcome.notes.append(f"Rounding alone puts the limits of {loose} gradient(s) above {_LOOSE:.0%}.{advice}")
     prefix = "critic " * subject.critic
     outcome.findings += [replace(finding, check=prefix + finding.check) for finding in findings]
     outcome.numbers |= {prefix.replace(" ", "/") + name: value for name, value in numbers.items()}
     return judge.gap_limit() if plain else 0.0
+
+
+@contextmanager
+def _waiting_ranks_cores() -> Iterator[None]:
+    own = torch.get_num_threads()
+    torch.set_num_threads(min(own * int(os.environ.get("LOCAL_WORLD_SIZE", 1)), os.cpu_count() or own))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(own)
 
 
 def _clips(clips: list[Any], dtype: torch.dtype) -> Iterator[Finding]:

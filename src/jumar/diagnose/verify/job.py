@@ -44,8 +44,13 @@ def verify_rank(request: Request, recipe: Recipe, mesh: Mesh, environment: Any, 
         mesh.peers.from_first(lambda: cleanup.enter_context(folder.claimed("verify")))
         mesh.peers.from_first(lambda: shutil.rmtree(folder.checkpoints, ignore_errors=True))  # a killed one's
         recipe, layers = first_layers(trial_recipe(recipe, outcome.notes), request.layers, outcome.notes)
-        with _cut_layers_unmentioned():
-            _Trial(RunContext(recipe, mesh, folder, pulse, cleanup, site=site), request, outcome, layers).run()
+        try:
+            with _cut_layers_unmentioned():
+                _Trial(RunContext(recipe, mesh, folder, pulse, cleanup, site=site), request, outcome, layers).run()
+        except Exception:
+            if mesh.peers.rank == 0 and any(finding.departs for finding in outcome.findings):  # the likely cause
+                _leave_result(folder, outcome)
+            raise
         shared_log.exchange()
         first = mesh.peers.from_first(partial(_leave_result, folder, outcome))
     if first:
@@ -105,8 +110,8 @@ class _Trial:
         if not finite:
             outcome.notes.append("Nothing was checked after the first update, whose gradient is not finite.")
             return
-        samples = recipe.is_rl and not renormalises(recipe, self.context.site.placement)
-        if samples:
+        comparable = recipe.is_rl and not renormalises(recipe, self.context.site.placement)
+        if comparable:
             outcome.findings.append(Finding("sampler", sampling.BEFORE, first_gap, limit))
             if not sampling.move_visibly(learner, task.objective, prepared, own, before, temperature, limit):
                 outcome.notes.append("The updates moved the policy too little for stale sampler weights to show.")
@@ -117,7 +122,7 @@ class _Trial:
         saved = Saved(self.context, task, learner, Saver(self.context, task, self.policy, self.parts.assets))
         task.check(1, {})  # the sampler is due the new weights
         following = self._batch(2, []) if recipe.is_rl else task.source.batch(2)
-        if samples:
+        if comparable:
             scores = sampling.trainers_scores(learner, following, temperature)
             check = sampling.check_after_update(scores, following, self.subjects["policy"], temperature, limit)
             outcome.findings += self.peers.from_first(lambda: list(check))
@@ -149,7 +154,8 @@ class _Trial:
             objective.prepare(batch, self.learner)
             traces = {}
             for role, part, units in objective.updates(batch, 1):
-                trace = traced_update(self.learner.trainees[role], part, units, record and record.routes(role))
+                routes = record and record.routes(role, outcome.setup["tokens"], self.subjects[role].config)
+                trace = traced_update(self.learner.trainees[role], part, units, routes)
                 traces[role] = trace, [sample for unit in units for sample in unit]
 
         def judge() -> float:
@@ -162,8 +168,8 @@ class _Trial:
                 for role, (trace, samples) in reversed(traces.items())  # the policy first
             }
             if self.request.record:
-                routes: dict[str, Arrays] = {role: trace.routes for role, (trace, _) in traces.items()}
-                stored = record_bytes(outcome.setup, arrays, routes, outcome.findings)
+                chosen: dict[str, Arrays] = {role: trace.routes for role, (trace, _) in traces.items()}
+                stored = record_bytes(outcome.setup, arrays, chosen, outcome.findings)
                 (self.context.folder.path / RECORD).write_bytes(stored)
             outcome.findings += [*filter(None, [elsewhere]), *(record.compare(outcome.findings) if record else ())]
             return limits["policy"]

@@ -17,7 +17,8 @@ from jumar.diagnose.verify.trace import Trace, starts_of
 MARGIN = 4.0  # times what rounding does to the stock model
 # The least relative error that is put down to rounding. For float32 it allows for another device's order of sums.
 LEAST_NOISE = {torch.float32: 2.5e-5, torch.bfloat16: 2.0**-8}
-_NOT_FINITE = "It is not finite."
+# The terms of a gradient cancel, which magnifies the order of their sum. A twin adds them in the same order.
+_LEAST_GRADIENT_NOISE = 2.5e-4
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,9 @@ class Judge:
         # A sample with no picture may have come first.
         for name in sorted(filter(found.__contains__, self.reference.outputs), key=lambda name: ".visual." not in name):
             expected = self.reference.outputs[name]
-            sizes = expected[:, 0] + (np.median(sizes) / 4 if len(sizes := expected[expected[:, 0] > 0, 0]) else 1)
-            counts = np.maximum(np.add.reduceat(expected[:, 0] > 0, starts[:-1]), 1)
+            seen = expected[:, 0] > 0  # a vision tower has nothing for text
+            sizes = expected[:, 0] + (np.median(expected[seen, 0]) / 4 if seen.any() else 1)
+            counts = np.maximum(np.add.reduceat(seen, starts[:-1]), 1)
             ours, twins = (
                 np.linalg.norm((other - expected)[:, 1:].astype(np.float64), axis=1) / sizes
                 for other in (found[name], self.twin.outputs[name])
@@ -86,10 +88,9 @@ class Judge:
             limit = MARGIN * max(abs(self.twin.numbers[name] - expected), LEAST_NOISE[self.dtype] * abs(expected))
             if plain and name == "loss":
                 weights = {key: float(np.abs(slopes).sum()) for key, slopes in plain.slopes.items()}
-                sizes = abs(expected) + float(
-                    np.abs(plain.slopes["scores"] * (self.reference.head["scores"] - 1)).sum()
-                )
-                error, exact = abs(found[name] - plain.loss_from_trainers_scores), 1e-5 * sizes + 1e-7
+                terms = np.abs(plain.slopes["scores"]) @ (np.abs(self.reference.head["scores"]) + 1)
+                exact = 1e-5 * (abs(expected) + float(terms)) + 1e-7  # the loss is float32 at any precision
+                error = abs(found[name] - plain.loss_from_trainers_scores)
                 detail = "The trainer's loss does not follow from its own scores."
                 yield Finding("loss", "the formula", error, exact, detail)
                 # Tokens' errors may cancel in the twin's loss and not in the trainer's.
@@ -107,13 +108,16 @@ class Judge:
         sizes = {name: max(size, least) for name, size in sizes.items()}
         noises = {name: norm(self.twin.gradients[name] - expected[name]) / sizes[name] for name in expected}
         # One small tensor tells little of its own noise, so it is given the most of its kind.
-        by_kind = dict.fromkeys(map(_kind, noises), median(noises.values()))
+        by_kind = dict.fromkeys(map(_kind, noises), max(median(noises.values()), _LEAST_GRADIENT_NOISE))
         for name, noise in noises.items():
             by_kind[_kind(name)] = max(by_kind[_kind(name)], noise)
         for name, wanted in expected.items():
             found, limit = self.configured.gradients[name], self._limit(by_kind[_kind(name)])
             error, detail = norm(found - wanted) / sizes[name], _how(found, wanted, sizes[name], limit)
             yield Finding("gradients", name, error, limit, detail, Evidence(found, sizes[name]))
+        told, exact = self.configured.numbers["grad_norm"], self.configured.numbers["whole_norm"]
+        detail = f"Clipping takes it for {told:.6g}, but the trainer's own gradients have {exact:.6g}."
+        yield Finding("clipping", "the gradient's norm", abs(told - exact) / (exact or 1), self._limit(0), detail)
 
     def _limit(self, noise: float) -> float:
         return MARGIN * max(float(noise), LEAST_NOISE[self.dtype])
@@ -138,7 +142,7 @@ class Judge:
 
 def _how(found: Array, wanted: Array, size: float, limit: float) -> str:
     if not np.isfinite(found).all():
-        return _NOT_FINITE
+        return "It is not finite."
     factor = float(found.astype(np.float64) @ wanted) / size**2
     if norm(found - factor * wanted) <= limit * norm(found):
         return f"It is {factor:.3g} times the reference's."

@@ -74,9 +74,16 @@ class Record:
                     "Give both machines the same recipe, model and --layers."
                 )
 
-    def routes(self, role: str) -> Arrays:
+    def routes(self, role: str, tokens: int, config: Any) -> Arrays:
         prefix = f"routes/{role}/"
         found = {key: values for key, values in self.arrays.items() if key.startswith(prefix)}
+        for choices in found.values():
+            text = config.get_text_config()
+            if (
+                choices.shape != (tokens, text.num_experts_per_tok)
+                or not np.isin(choices, range(text.num_experts)).all()
+            ):
+                raise InputError(f"{self.path} holds routes that this model's experts don't fit.")
         return {key.removeprefix(prefix): values.astype(np.int64) for key, values in found.items()}
 
     def episodes(self, own: Batch, vocabulary: int) -> Batch:

@@ -1,8 +1,9 @@
 """The library's own model, loaded by the library, and its twin that shows what rounding alone does."""
 
 import copy
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from jumar.recipe.model import LoraOptions
 LONG_SAMPLE = 2048  # tokens; above it, the scores of plain attention would not fit
 _JITTER = 2.0**-20  # the last few bits of a float32
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
+_CUDA_ONLY = ("FusedRMSNormGated", "causal_conv1d_fn", "chunk_gated_delta_rule")
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
@@ -62,12 +64,15 @@ def load_language(folder: Path, config: Any = None) -> Any:
     verbosity = logging.get_verbosity()
     logging.disable_progress_bar()
     logging.set_verbosity_error()  # it would list every weight of the layers that are cut off
-    try:
+    with ExitStack() as undo:
+        undo.callback(logging.set_verbosity, verbosity)
+        names = vars(sys.modules[auto._model_mapping[type(config)].__module__])
+        if "FusedRMSNormGated" in names:  # older versions take CUDA kernels if they are installed, even for a CPU
+            undo.callback(names.update, {name: names[name] for name in _CUDA_ONLY})
+            names.update(dict.fromkeys(_CUDA_ONLY))
         return auto.from_pretrained(
             folder, config=config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 def load_wan_export(folder: Path) -> Any:
