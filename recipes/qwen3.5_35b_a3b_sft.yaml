@@ -18,5 +18,6 @@ optimizer:
   schedule: cosine
   warmup_steps: 20
 parallel:
+  devices: 16
   sequence: 2
   expert: 8 # tokens then travel only within a machine of 8 devices

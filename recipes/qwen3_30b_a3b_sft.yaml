@@ -1,4 +1,4 @@
-# Qwen3-30B-A3B on chat data, for 16 devices of 64 GB or more. On 8, add parallel.offload=true.
+# Qwen3-30B-A3B on chat data, for 16 devices of 64 GB or more. On 8, add parallel.devices=8 parallel.offload=true.
 task: sft
 output: runs/qwen3-30b-a3b-sft
 model:
@@ -17,5 +17,6 @@ optimizer:
   schedule: cosine
   warmup_steps: 20
 parallel:
+  devices: 16
   backend: fsdp2
   expert: 8 # tokens then travel only within a machine of 8 devices

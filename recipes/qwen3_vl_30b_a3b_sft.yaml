@@ -21,4 +21,5 @@ optimizer:
   schedule: cosine
   warmup_steps: 20
 parallel:
+  devices: 16
   expert: 8 # tokens then travel only within a machine of 8 devices

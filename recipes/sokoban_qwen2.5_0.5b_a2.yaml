@@ -1,5 +1,6 @@
 # Qwen2.5-0.5B-Instruct plays 6 x 6 Sokoban on the eight NPUs of an Atlas A2. This recipe has not been run.
 task: agentic
+device: npu
 model:
   path: Qwen/Qwen2.5-0.5B-Instruct
 env:

@@ -20,5 +20,6 @@ optimizer:
   weight_decay: 0.01
   warmup_steps: 20
 parallel:
+  devices: 16
   backend: fsdp2 # or fsdp1
   sequence: 4 # devices that share one clip; it must divide the 40 heads

@@ -67,7 +67,7 @@ def test_pairs(job, plan, counted):
 
 @pytest.mark.parametrize("parts", [{"minibatches": 4}, {"minibatch_size": 4}], ids=str)
 def test_prompts_responses_updates_and_micro_batches_in_rl(job, plan, counted, parts):
-    rows = job.rows({"prompt": f"{number} + 1?", "ground_truth": "1"} for number in range(5))
+    rows = job.rows({"prompt": f"{number} + 1?", "ground_truth": "A"} for number in range(5))
     job.recipe(
         task="rlvr",
         reward="choice",
@@ -99,7 +99,7 @@ def test_episodes_with_a_sample_for_each_turn(job, plan):
     assert step["samples"] == len(job.lines("rollouts/step-1.jsonl")) == 12  # a random model makes no valid move
 
 
-@pytest.mark.parametrize("megabytes, recomputes", [(68, False), (52, True)])
+@pytest.mark.parametrize("megabytes, recomputes", [(180, False), (163, True)])
 def test_automatic_sizes_are_the_runs_own(job, plan, counted, monkeypatch, megabytes, recomputes):
     monkeypatch.setattr(Cpu, "memory", lambda _: megabytes << 20)
     monkeypatch.setattr(estimate, "usable_memory", lambda *_: megabytes << 20)

@@ -104,5 +104,5 @@ def footprint(config: Any, element: int) -> Footprint:
 
 
 def _of_blocks(kept: int, checkpoints: int, largest: int, kv_cache: int) -> Footprint:
-    """A block's backward pass needs half as much again as the block keeps."""
-    return Footprint(kept + largest // 2, checkpoints + 3 * largest // 2, 3 * largest // 2, kv_cache)
+    backward = int(0.4 * largest)  # what a block's backward pass adds to it
+    return Footprint(kept + backward, checkpoints + largest + backward, largest + backward, kv_cache)

@@ -154,7 +154,7 @@ class Estimate:
 
     def _reference_apart(self) -> Phase:
         config, parameters = self.job.models["reference"]
-        one_block = self.job.recipe.data.max_length * footprint(config, self.job.element).offloaded_activations // 2
+        one_block = self.job.recipe.data.max_length * footprint(config, self.job.element).offloaded_activations
         return Phase({"reference": parameters.count * self.job.element, "activations": one_block}, self.usable)
 
     def _in_ranks(self) -> Phase:

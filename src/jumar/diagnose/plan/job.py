@@ -9,6 +9,7 @@ from jumar.diagnose.plan.finding import config_folder
 from jumar.diagnose.plan.shapes import parameters
 from jumar.diagnose.plan.sizes import Config, read_config
 from jumar.errors import InputError
+from jumar.jobs.site import vllm_memory_share
 from jumar.models.memory import Parameters
 from jumar.parallel.layout import check_division
 from jumar.parallel.placement import Engine, Placement, place_roles
@@ -52,6 +53,8 @@ class Job:
         heads = models["policy"].config.num_attention_heads if models and placement.engines else 0
         if heads % (size := recipe.rollout.tensor_parallel):
             raise InputError(f"rollout.tensor_parallel is {size}, which does not divide the model's {heads} heads.")
+        if not isinstance(share := vllm_memory_share(recipe, sleeps=False), int | float) or not 0 < share <= 1:
+            raise InputError("rollout.vllm.gpu_memory_utilization must be a number above 0, and at most 1.")
         return cls(recipe, hardware, devices, placement, models)
 
     @property
