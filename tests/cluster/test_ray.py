@@ -70,11 +70,15 @@ def left_behind():
 def test_two_nodes_form_a_private_cluster_and_survive_a_killed_sampler(gated):
     """They count themselves as ROLL's nodes do."""
     meeting = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    nodes = [Command("train", "job.yaml", *SPLIT, environment=meeting | {"RANK": node}) for node in range(2)]
+    job = ["train", "job.yaml", *SPLIT, "placement.sampler=2-3"]
+    nodes = [Command(*job, environment=meeting | {"RANK": node}) for node in range(2)]
     addresses = kill_the_sampler_at_the_gate(*nodes)
     first, _ = (node.succeeds() for node in nodes)
     assert addresses == {"127.0.0.1"}
-    assert "On Ray, with 2 node(s)" in first.err and first.err.count("Engine 0 failed") == 1
+    assert (
+        "On Ray, with 2 node(s)" in first.err
+        and first.err.count("Engine 0 failed") == first.err.count("Engine 1 failed") == 1
+    )
     assert "2 x cpu" in first.err and "step 4/4" in first.out
     assert assert_sampled_by_their_versions(gated.model, "run", 4) == {0}
 

@@ -11,6 +11,7 @@ from jumar.errors import JumarError
 from jumar.rollout.stations.keeper import PRIVATE
 from jumar.rollout.stations.pool import Pool
 from tests.support import oracle
+from tests.support.commands import Command
 from tests.support.stations import (
     assert_sampled_by_their_versions,
     disable_sync,
@@ -52,12 +53,19 @@ def test_square_experts_sleep_and_wake_through_an_agentic_run_that_loses_its_eng
 
 
 def test_adapters_and_experts_reach_a_tensor_parallel_engine_that_runs_ahead(rlvr, tiny):
-    """With one key head, the two workers hold it alike."""
-    model = tiny("qwen3_moe", num_key_value_heads=1)
+    """With one key head, the two workers hold it alike. Their halves of the experts are square."""
+    model = tiny("qwen3_moe", num_key_value_heads=1, moe_intermediate_size=32)
     rlvr.train(
         VLLM, f"model.path={model}", "model.lora={rank: 4}", "rollout.tensor_parallel=2", "rollout.max_staleness=1"
     )
     assert assert_sampled_by_their_versions(model, "run", 4) <= {0, 1}
+
+
+def test_two_sharded_ranks_take_turns_with_one_engine_and_each_feeds_its_own_worker(rlvr, tiny):
+    model, layout = tiny("qwen3_moe"), ["parallel={devices: 2, expert: 2}", "rollout.tensor_parallel=2"]
+    command = Command("train", "job.yaml", VLLM, f"model.path={model}", *layout).succeeds()
+    assert "1 vllm engine(s) of 2 device(s), taking turns" in command.err
+    assert assert_sampled_by_their_versions(model, "run", 4) == {0}
 
 
 def test_rollout_samples_through_vllm_and_so_does_its_judge(rlvr, tiny, monkeypatch):
