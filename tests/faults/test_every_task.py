@@ -2,12 +2,17 @@
 
 import ctypes
 import errno
+import gzip
+import json
 import os
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
+import pyarrow
 import pytest
 import torch
+from pyarrow import parquet
 
 from tests.support.commands import Fault, die, stop_command
 from tests.support.scenarios import BACKWARD, SAMPLING, STEP
@@ -96,3 +101,21 @@ def test_one_rank_of_several_that_runs_out_of_memory_is_named(job_of):
     command = job.train("run", "parallel.devices=2", faults=[Fault(BACKWARD, exhaust_memory, rank=1)])
     command.fails(1, "out of memory", "Rank 1 on ")
     assert "in exhaust_memory" in (job.folder / "run/log.txt").read_text()
+
+
+def test_a_long_file_that_ends_inside_a_row_costs_that_row_aloud(job):
+    rows = Path(job.rows({"text": f"row {number}"} for number in range(200)))
+    rows.write_bytes(rows.read_bytes()[:-6])
+    job.recipe(task="pretrain", data={"train": str(rows)}, train={"steps": 1})
+    assert "rows.jsonl:200" in job.train()
+
+
+@pytest.mark.parametrize("name", ["rows.parquet", "rows.jsonl.gz", "rows.json"])
+def test_a_file_with_an_end_of_its_own_is_refused_without_it(job, name):
+    rows = [{"text": f"row {number}"} for number in range(200)]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), "rows.parquet")
+    Path("rows.jsonl.gz").write_bytes(gzip.compress(Path(job.rows(rows)).read_bytes()))
+    Path("rows.json").write_text(json.dumps(rows))
+    job.recipe(task="pretrain", data={"train": name}, train={"steps": 1})
+    with cut_short(Path(name)):
+        assert name in job.train(status=2)

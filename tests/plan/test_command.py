@@ -81,6 +81,8 @@ def test_the_roles_of_ppo_and_the_cache_of_vllm(plan):
         ("train.recompute=false data.max_length=8192", "train.recompute=auto"),
         ("train.micro_tokens=65536 train.batch_size=512", "train.micro_tokens=auto"),
         ("data.max_length=131072", "parallel.sequence=4"),
+        ("task=rlvr rollout.vllm.gpu_memory_utilization=0.1", "rollout.vllm.gpu_memory_utilization=0.8"),
+        (f"task=rlvr reward={{name: judge, model: {EIGHT_B}}}", "rollout.vllm.gpu_memory_utilization=0.6"),
         (f"model.path={MIXTURE}", "parallel.offload=true"),
         (f"model.path={MIXTURE} task=rlvr parallel.devices=16", "rollout.tensor_parallel=2"),
         (

@@ -99,7 +99,7 @@ def test_episodes_with_a_sample_for_each_turn(job, plan):
     assert step["samples"] == len(job.lines("rollouts/step-1.jsonl")) == 12  # a random model makes no valid move
 
 
-@pytest.mark.parametrize("megabytes, recomputes", [(180, False), (163, True)])
+@pytest.mark.parametrize("megabytes, recomputes", [(168, False), (163, True)])
 def test_automatic_sizes_are_the_runs_own(job, plan, counted, monkeypatch, megabytes, recomputes):
     monkeypatch.setattr(Cpu, "memory", lambda _: megabytes << 20)
     monkeypatch.setattr(estimate, "usable_memory", lambda *_: megabytes << 20)
@@ -110,6 +110,23 @@ def test_automatic_sizes_are_the_runs_own(job, plan, counted, monkeypatch, megab
     assert planned["micro_tokens"] == budget.micro_tokens < hardware.efficient_tokens("cpu")
     assert planned["memory"]["recompute_above"] == budget.recompute_above
     assert (budget.recompute_above < budget.micro_tokens) == recomputes
+
+
+def test_a_judge_on_the_first_device_leaves_less_room_for_activations(job, plan, counted, monkeypatch):
+    monkeypatch.setattr(Cpu, "memory", lambda _: 176 << 20)
+    monkeypatch.setattr(estimate, "usable_memory", lambda *_: 176 << 20)
+    job.recipe(
+        task="rlvr",
+        reward={"name": "judge", "model": str(job.model), "prompt": "{response}"},
+        grading={"max_errors": 1.0},  # a random judge says neither YES nor NO
+        data={"train": job.rows([{"prompt": "1 + 1?", "ground_truth": "2"}])},
+        rollout={"group_size": 2, "max_new_tokens": 1},
+        train={"steps": 1, "batch_size": 1},
+    )
+    beside, apart = plan(), plan("placement.judge=1")
+    job.train()
+    assert counted["policy", "budget"].micro_tokens == beside["micro_tokens"] < apart["micro_tokens"]
+    assert apart["memory"]["device"]["judging"]["judge"] == 4 * beside["parameters"]["policy"]["count"]
 
 
 def test_disk(job, plan):

@@ -9,6 +9,7 @@ from jumar.errors import InputError, JumarError
 from jumar.jobs.engines import judge_builder, open_pool
 from jumar.jobs.samplers import built_in_sampler
 from jumar.jobs.site import Site
+from jumar.learner.holding import JUDGES_SHARE
 from jumar.models.assets import Assets, check_context
 from jumar.models.blueprint import Blueprint
 from jumar.models.fused import choose_kernels
@@ -22,7 +23,6 @@ from jumar.types import Message, Request, Sampler
 
 _VERDICT_TOKENS = 64
 _JUDGES_EXTRA_TOKENS = 4096
-_JUDGES_SHARE = 0.05  # of the device's spare memory, for its cache
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Judges:
         if placement.judges:
             sampler = self._stationed(judge, options, room)
         else:
-            sampler = judge.serve(recipe, self._cleanup, _JUDGES_SHARE, placement.local(placement.trainer[0]))
+            sampler = judge.serve(recipe, self._cleanup, JUDGES_SHARE, placement.local(placement.trainer[0]))
 
         async def answer(messages: list[Message]) -> str:
             prompt, stops = judge.chat.prompt(messages), judge.assets.stop_tokens

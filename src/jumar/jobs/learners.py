@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from jumar.errors import InputError
-from jumar.jobs.task import Context
+from jumar.jobs.task import Context, RunContext
 from jumar.learner.backends.backend import Backend
 from jumar.learner.backends.choice import backend_class
 from jumar.learner.budget import plan_budget
-from jumar.learner.holding import Holding, activation_room, holding, sampler_room
+from jumar.learner.holding import Holding, activation_room, holding, judge_bytes, local_judges, sampler_room
 from jumar.learner.learner import Learner
 from jumar.learner.optimizer import parameter_groups
 from jumar.learner.trainee import Trainee
-from jumar.models.assets import Assets, check_context
+from jumar.models.assets import Assets, check_context, load_config
 from jumar.models.blueprint import Blueprint
 from jumar.models.hub import locate
 from jumar.models.memory import Parameters
@@ -49,13 +49,16 @@ def check_plan(recipe: Recipe, policy: Plan[Any]) -> None:
     parameter_groups(trained, recipe.optimizer)
 
 
-def build_learner(recipe: Recipe, mesh: Mesh, plans: Mapping[Role, Plan[Any]], steps: int | None) -> Learner:
+def build_learner(
+    recipe: Recipe, mesh: Mesh, plans: Mapping[Role, Plan[Any]], steps: int | None, taken: int = 0
+) -> Learner:
+    """`taken` is the bytes of this device that something else holds."""
     options = recipe.train
     if options.share_prefixes and recipe.model.lora and recipe.model.lora.dropout and recipe.task != "diffusion":
         log.warning("Dropout gives each sample its own activations, so no prefix is shared.")
         options = options.model_copy(update={"share_prefixes": False})
     backends = {role: _backend(recipe, mesh, plan) for role, plan in plans.items()}
-    held = sum(_holding(backend).on_device for backend in backends.values())
+    held = taken + sum(_holding(backend).on_device for backend in backends.values())
     spare = min(mesh.peers.gather(activation_room(mesh.device.kind, mesh.device.memory(), held)))
     trainees = {}
     for role, backend in backends.items():
@@ -63,6 +66,16 @@ def build_learner(recipe: Recipe, mesh: Mesh, plans: Mapping[Role, Plan[Any]], s
         budget = plan_budget(options, plans[role].config, mesh.device, backend.dtype.itemsize, spare)
         trainees[role] = Trainee(backend, mesh, budget, options.balance_loss if role == "policy" else 0.0)
     return Learner(trainees, recipe.optimizer, steps, recipe.seed)
+
+
+def taken_by_judges(context: RunContext) -> int:
+    """A judge with no devices of its own is on the first rank's."""
+    recipe, device, taken = context.recipe, context.mesh.device, 0
+    for options in local_judges(recipe) if context.is_first and not context.site.placement.judges else ():
+        judge = Blueprint(folder := locate(options), load_config(folder, options), options, role="reference")
+        weights = Parameters.of(judge.shapes, ()).count * device.dtype(recipe.model.dtype).itemsize
+        taken += judge_bytes(weights, device.memory())
+    return taken
 
 
 def spare_bytes(mesh: Mesh, backends: list[Backend]) -> int:

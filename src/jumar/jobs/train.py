@@ -9,7 +9,7 @@ from jumar import loop
 from jumar.errors import Interrupted, SaveAndStop
 from jumar.jobs.export import export
 from jumar.jobs.gauges import Gauges
-from jumar.jobs.learners import build_learner
+from jumar.jobs.learners import build_learner, taken_by_judges
 from jumar.jobs.parts import Parts, build_parts
 from jumar.jobs.recorder import Recorder
 from jumar.jobs.reporter import Reporter
@@ -63,7 +63,7 @@ class _Job:
         self.saver = Saver(context, self.task, plans["policy"], parts.assets)
         checkpoint = self.saver.find_resume()
 
-        self.learner = build_learner(recipe, context.mesh, plans, self.task.steps)
+        self.learner = build_learner(recipe, context.mesh, plans, self.task.steps, taken_by_judges(context))
         if checkpoint:
             self.learner.restore(checkpoint.fill)
         for trainee in self.learner.trainees.values():

@@ -5,8 +5,12 @@ from dataclasses import dataclass, replace
 from math import inf
 
 from jumar.models.memory import Parameters
+from jumar.recipe.model import ModelOptions
 from jumar.recipe.parallel import ParallelOptions
+from jumar.recipe.recipe import Recipe
+from jumar.recipe.reward import JudgeReward
 
+JUDGES_SHARE = 0.05  # of the memory beside its weights, for the cache of a judge that shares a device
 _ZERO_BUCKET = 50_000_000
 
 
@@ -64,6 +68,16 @@ def holding(model: Parameters, options: ParallelOptions, ranks: int, element: in
 def head_bytes(kind: str, logits: float = inf) -> int:
     """The vocabulary head keeps some float32 logits for its backward pass, and works on two chunks of them."""
     return int(4 * min(logits, 1 << 25) + 8 * min(logits, 1 << (22 if kind == "cpu" else 26)))
+
+
+def local_judges(recipe: Recipe) -> list[ModelOptions]:
+    rewards = recipe.reward.values() if isinstance(recipe.reward, dict) else [recipe.reward]
+    paths = {reward.model for reward in rewards if recipe.is_rl and isinstance(reward, JudgeReward) and not reward.url}
+    return [ModelOptions(path=path, hub=recipe.model.hub) for path in sorted(paths)]
+
+
+def judge_bytes(weights: int, usable: int) -> int:
+    return weights + int(JUDGES_SHARE * max(usable - weights, 0))
 
 
 def activation_room(kind: str, usable: int, held: int) -> int:

@@ -6,10 +6,10 @@ from math import ceil
 
 from jumar.devices.hardware import GIB, usable_memory
 from jumar.diagnose.plan.counters import count_step, longest_unit, units_by_update
-from jumar.diagnose.plan.job import Job
+from jumar.diagnose.plan.job import JUDGE, Job
 from jumar.jobs.site import vllm_memory_share
 from jumar.learner.budget import Budget, plan_budget
-from jumar.learner.holding import Holding, activation_room, head_bytes, holding, sampler_room
+from jumar.learner.holding import Holding, activation_room, head_bytes, holding, judge_bytes, sampler_room
 from jumar.models.memory import footprint
 
 _PROCESS = 500 << 20  # Python, torch and the other libraries
@@ -47,15 +47,24 @@ class Estimate:
         self.holdings = {
             role: holding(model.parameters, recipe.parallel, job.ranks, job.element, job.master)
             for role, model in job.models.items()
+            if not role.startswith(JUDGE)
         }
+        self._beside: dict[str, int] = {}  # on the first rank's device
+        judges = [role for role in job.models if role.startswith(JUDGE)]
+        if judges and job.placement.judges:
+            self.phases["judging"] = self._apart(judges[0], "judge")
+        elif judges:
+            weights = (job.models[role].parameters.count * job.element for role in judges)
+            self._beside["judge"] = sum(judge_bytes(size, self.usable) for size in weights)
         if recipe.task == "dpo" and recipe.dpo.reference == "cached" and "reference" in self.holdings:
             parts = {"weights": self.policy.weights, "optimizer": self.policy.optimizer}
             parts["reference"] = self.holdings.pop("reference").on_device
             self.phases["scoring"] = Phase(parts, self.usable)
         if job.placement.references and "reference" in self.holdings:
             del self.holdings["reference"]
-            self.phases["scoring"] = self._reference_apart()
-        self.room = activation_room(hardware.kind, self.usable, sum(one.on_device for one in self.holdings.values()))
+            self.phases["scoring"] = self._apart("reference", "reference")
+        held = sum(one.on_device for one in self.holdings.values()) + sum(self._beside.values())
+        self.room = activation_room(hardware.kind, self.usable, held)
         self.phases["training"] = self._training()
         if recipe.is_rl:
             self.phases["sampling"] = self._on_engines() if job.placement.engines else self._in_ranks()
@@ -131,7 +140,7 @@ class Estimate:
     def _training(self) -> Phase:
         policy, (most, least) = self.policy, map(max, zip(*map(self._activations, self._trained()), strict=True))
         parts = {"weights": policy.weights, "gradients": policy.gradients, "optimizer": policy.optimizer}
-        parts |= {role: one.on_device for role, one in self.holdings.items() if role != "policy"}
+        parts |= {role: one.on_device for role, one in self.holdings.items() if role != "policy"} | self._beside
         logits = self.pass_tokens() * getattr(self.job.models["policy"].config, "vocab_size", 0)
         parts |= {"buffers": policy.buffers + head_bytes(self.job.hardware.kind, logits), "activations": most}
         return Phase(parts, self.usable, most - least)
@@ -152,14 +161,14 @@ class Estimate:
         checkpoints = per_token.recomputed_activations - per_token.offloaded_activations
         return self.job.recipe.train.offload_activations * self.pass_tokens(role) * checkpoints
 
-    def _reference_apart(self) -> Phase:
-        config, parameters = self.job.models["reference"]
+    def _apart(self, role: str, part: str) -> Phase:
+        config, parameters = self.job.models[role]
         one_block = self.job.recipe.data.max_length * footprint(config, self.job.element).offloaded_activations
-        return Phase({"reference": parameters.count * self.job.element, "activations": one_block}, self.usable)
+        return Phase({part: parameters.count * self.job.element, "activations": one_block}, self.usable)
 
     def _in_ranks(self) -> Phase:
         parts = {"weights": self.policy.weights + self.policy.whole_copy, "optimizer": self.policy.optimizer}
-        parts |= {role: one.at_rest for role, one in self.holdings.items() if role != "policy"}
+        parts |= {role: one.at_rest for role, one in self.holdings.items() if role != "policy"} | self._beside
         room = sampler_room(self.usable, self.holdings.values(), self.policy)
         return self._with_cache(parts, self.usable, room, self.job.ranks)
 
@@ -169,7 +178,9 @@ class Estimate:
         limit = self.usable
         if job.placement.engine == "vllm":
             limit = int(vllm_memory_share(job.recipe, self._takes_turns()) * job.hardware.memory)
-        return self._with_cache(parts, limit, limit, len(engines))
+        own = self._with_cache(parts, limit, limit, len(engines))
+        beside = self._beside if self._takes_turns() else {}  # a judge does not make way
+        return Phase(own.parts | beside, min(limit + sum(beside.values()), job.hardware.memory), own.elastic)
 
     def _with_cache(self, parts: dict[str, int], limit: int, room: int, engines: int) -> Phase:
         """The cache must hold one sample. vLLM's takes all that is left, and the built-in one what it has use for."""

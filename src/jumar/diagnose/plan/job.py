@@ -1,5 +1,6 @@
 """A recipe on some hardware: its models, and where they are."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from math import ceil, lcm
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from jumar.diagnose.plan.shapes import parameters
 from jumar.diagnose.plan.sizes import Config, read_config
 from jumar.errors import InputError
 from jumar.jobs.site import vllm_memory_share
+from jumar.learner.holding import local_judges
 from jumar.models.memory import Parameters
 from jumar.parallel.layout import check_division
 from jumar.parallel.placement import Engine, Placement, place_roles
@@ -28,7 +30,8 @@ class Model(NamedTuple):
     parameters: Parameters
 
 
-Models = dict[str, Model]  # by role
+Models = dict[str, Model]  # by role; a judge's is "judge" and its name
+JUDGE = "judge "
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Job:
             raise InputError(f"A plan is for up to {MOST_DEVICES} devices, not {devices}.")
         machines = 1 if hardware.kind == "cpu" else ceil(devices / hardware.per_machine)
         placement = place_roles(recipe, hardware.kind, engine, machines, devices)
-        for config in [model.config for model in models.values()] or [None]:
+        for config in [model.config for role, model in models.items() if not role.startswith(JUDGE)] or [None]:
             check_division(recipe.parallel, len(placement.trainer), config)
         heads = models["policy"].config.num_attention_heads if models and placement.engines else 0
         if heads % (size := recipe.rollout.tensor_parallel):
@@ -85,6 +88,10 @@ def count_models(recipe: Recipe, download: bool) -> Models:
             options = options.model_copy(update={"path": critic.path, "config": {}, "freeze": []})
             config = _config(recipe, options, download)
         models["critic"] = Model(config, Parameters.of(*parameters(config, options, "critic")))
+    for options in local_judges(recipe):
+        with suppress(NoConfig):
+            config = _config(recipe, options, download)
+            models[JUDGE + options.path] = Model(config, Parameters.of(*parameters(config, options, "reference")))
     return models
 
 

@@ -58,6 +58,7 @@ def _axes(job: Job) -> Iterator[list[Choice]]:
     if job.placement.engine == "vllm" and job.recipe.is_rl:
         wider = [size for size in divisors if job.recipe.rollout.tensor_parallel < size <= per_machine]
         yield [(log2(size) / 2, {"rollout.tensor_parallel": size}) for size in wider]
+        yield [(1.2 - share, {"rollout.vllm.gpu_memory_utilization": share}) for share in (0.8, 0.6, 0.4)]
 
 
 def _sizes(job: Job) -> Iterator[Changes]:
@@ -73,6 +74,8 @@ def _sizes(job: Job) -> Iterator[Changes]:
 def _changed(recipe: Recipe, changes: Changes) -> Recipe:
     blocks: dict[str, Any] = {}
     for path, value in changes.items():
-        name, key = path.split(".")
+        name, key, *inner = path.split(".")
+        if inner:
+            value = getattr(getattr(recipe, name), key) | {inner[0]: value}
         blocks[name] = blocks.get(name, getattr(recipe, name)).model_copy(update={key: value})
     return recipe.model_copy(update=blocks)

@@ -9,14 +9,14 @@ from typing import Any
 from jumar.devices.hardware import NAMED, Hardware
 from jumar.diagnose.plan.counters import count_micro_batches, count_step, longest_sample
 from jumar.diagnose.plan.estimate import Estimate
-from jumar.diagnose.plan.job import Job, Models, NoConfig, count_models
+from jumar.diagnose.plan.job import JUDGE, Job, Models, NoConfig, count_models
 from jumar.diagnose.plan.machine import accelerators, hardware_here
 from jumar.diagnose.plan.nearest import nearest_fit
 from jumar.errors import InputError
 from jumar.jobs.preflight import check_trainable
+from jumar.learner.holding import local_judges
 from jumar.parallel.placement import Engine, spans
 from jumar.recipe.recipe import Recipe
-from jumar.recipe.reward import JudgeReward
 
 FORMAT = 1
 Plan = dict[str, Any]
@@ -29,6 +29,8 @@ def make_plan(recipe: Recipe, hardware: Hardware | None = None) -> Plan:
         models = {} if _samples_only(recipe) else count_models(recipe, download=True)
     except NoConfig as error:
         notes.insert(0, f"Memory is not planned, for want of the model's config.json: {error}")
+    if absent := [judge.path for judge in local_judges(recipe) if models and JUDGE + judge.path not in models]:
+        notes.append(f"The judge {absent[0]} is not counted, for want of its config.json.")
     if not (job := _placed(recipe, hardware, models) if hardware else _here(recipe, models)):
         job = _placed(recipe, NAMED["a2"], models)
         notes.append("This is for a2, since this machine has no accelerator. --hardware names other hardware.")
@@ -115,9 +117,6 @@ def _caveats(recipe: Recipe) -> list[str]:
         notes.append(f"`jumar train` will refuse this: {error}")
     if recipe.is_rl and (refills := recipe.algorithm.refills):
         notes.append(f"To replace groups that teach nothing, a step may sample up to {refills + 1} times as much.")
-    rewards = recipe.reward.values() if isinstance(recipe.reward, dict) else [recipe.reward]
-    if recipe.is_rl and any(isinstance(reward, JudgeReward) and not reward.url for reward in rewards):
-        notes.append("The local judge's memory is not counted.")
     if recipe.task == "diffusion":
         notes.append("The text encoder and the VAE are not counted. They encode the data before the model is loaded.")
     return notes

@@ -12,6 +12,7 @@ _PARTS = {
     "optimizer": "optimiser",
     "reference": "reference",
     "critic": "critic",
+    "judge": "judge",
     "buffers": "buffers",
     "activations": "activations",
     "kv_cache": "KV cache",
