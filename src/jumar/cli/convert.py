@@ -3,7 +3,6 @@ from typing import Annotated
 
 import typer
 
-from jumar.cli.recipes import CONTEXT as CONTEXT
 from jumar.cli.recipes import RecipeArguments
 
 

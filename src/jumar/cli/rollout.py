@@ -1,6 +1,5 @@
 from typing import TYPE_CHECKING
 
-from jumar.cli.recipes import CONTEXT as CONTEXT
 from jumar.cli.recipes import RecipeArguments, read_recipe
 from jumar.errors import InputError
 

@@ -1,4 +1,3 @@
-from jumar.cli.recipes import CONTEXT as CONTEXT
 from jumar.cli.recipes import RecipeArguments, read_job
 from jumar.cli.rollout import sample
 

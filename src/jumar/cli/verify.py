@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from jumar.cli.recipes import CONTEXT as CONTEXT
 from jumar.cli.recipes import RecipeArguments, read_recipe
 
 
@@ -27,9 +26,11 @@ def verify(
     from jumar.diagnose.verify.record import Record
     from jumar.diagnose.versions import require_libraries
     from jumar.jobs.preflight import check_inputs, check_trainable
+    from jumar.launch.launch import device_environment
 
     recipe = read_recipe(arguments)
     recipe = recipe.model_copy(update={"tracking": recipe.tracking.model_copy(update={"to": []})})
+    device_environment(recipe)  # a hub's client may load torch
     require_libraries()
     check_trainable(recipe)
     check_inputs(recipe)
