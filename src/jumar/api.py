@@ -8,7 +8,7 @@ from typing import Any
 from jumar.diagnose.plan import announce
 from jumar.diagnose.versions import require_libraries
 from jumar.jobs.preflight import check_inputs, check_trainable
-from jumar.launch.launch import launch_training
+from jumar.launch.launch import device_environment, launch_training
 from jumar.recipe.load import overridden, parse_override, read_fields, validate, with_output
 from jumar.recipe.recipe import Recipe
 from jumar.runs.log import show_log
@@ -26,6 +26,7 @@ def train(recipe: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) -
 
 
 def run(recipe: Recipe) -> None:
+    device_environment(recipe)  # first, since a hub's client may load torch
     require_libraries()
     check_trainable(recipe)
     check_inputs(recipe)

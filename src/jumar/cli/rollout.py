@@ -19,9 +19,9 @@ def sample(recipe: "Recipe") -> None:
 
     if not recipe.is_rl:
         raise InputError(f"task: {recipe.task} samples nothing. `jumar rollout` runs rlvr and agentic recipes.")
+    device_environment(recipe)
     require_libraries()
     check_inputs(recipe)
-    device_environment(recipe)
 
     from jumar.jobs.rollout import roll_out
 
