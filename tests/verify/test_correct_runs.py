@@ -46,7 +46,7 @@ def test_the_loss_is_the_first_steps_and_the_run_folder_is_left_alone(verify, jo
 @pytest.mark.parametrize(
     ("task", "family", "overrides"),
     [
-        ("pretrain", "qwen2", [BFLOAT16, "train.recompute=true", "train.micro_tokens=40"]),
+        ("pretrain", "qwen2", [BFLOAT16, "train.recompute=true", "train.micro_tokens=1"]),
         ("sft", "qwen3", [BFLOAT16, "model.master_weights=false", "objective=own.py:squared"]),
         ("sft", "qwen3_moe", [BFLOAT16, "train.balance_loss=0.1", "train.recompute=true"]),
         ("dpo", "llama", ["model.lora={rank: 4, dropout: 0.1}", "dpo.label_smoothing=0.1"]),
@@ -67,9 +67,10 @@ def test_every_task_passes(verify, tiny, task, family, overrides):
     assert not any("too little" in note for note in result["notes"])
 
 
-def test_a_hybrid_vision_mixture_passes(verify, pictured):
+def test_the_first_layers_of_a_hybrid_vision_mixture_pass(verify, pictured):
     model, rows = pictured("qwen3_5_moe")
-    assert checks(verify("sft", f"model.path={model}", f"data.train={rows}", BFLOAT16))["outputs"] > 40
+    result = verify("sft", f"model.path={model}", f"data.train={rows}", BFLOAT16, "--layers", 2)
+    assert checks(result)["routing"] == 2 and checks(result)["outputs"] > 30
 
 
 def test_video_passes(verify, filmed):

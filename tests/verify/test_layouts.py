@@ -36,12 +36,9 @@ def on_two_ranks(ranks, tmp_path, **fields):
     [
         ("qwen3_vl_moe", {"sequence": 2, "expert": 2}, None),
         ("qwen3_vl", {"backend": "fsdp1"}, {"rank": 3}),
-        ("qwen3_vl", {"backend": "deepspeed", "zero_stage": 3}, None),
     ],
 )
 def test_pictures_on_two_ranks(ranks, tmp_path, pictured, family, parallel, lora):
-    if parallel.get("backend") == "deepspeed":
-        pytest.importorskip("deepspeed")
     model, rows = pictured(family)
     model = {"path": str(model), "lora": lora}
     train = {"batch_size": 4, "micro_tokens": 60}

@@ -139,7 +139,10 @@ def _override(family: str, fields: dict[str, Any], overrides: dict[str, Any]) ->
         inner = {key: value for key, value in overrides.items() if key not in fields}
         _override(family, fields["text_config"], inner)
         overrides = {key: value for key, value in overrides.items() if key in fields}
-    if overrides.keys() & {"num_hidden_layers", "use_sliding_window", "max_window_layers"}:
+    if (
+        overrides.keys() & {"num_hidden_layers", "use_sliding_window", "max_window_layers"}
+        and "layer_types" not in overrides
+    ):
         fields.pop("layer_types", None)
     for key, value in overrides.items():
         if key in ("rope_scaling", "rope_parameters") and isinstance(value, dict):

@@ -79,7 +79,7 @@ class _Trial:
         if request.against:
             request.against.check_same_job(outcome.setup)
         self.learner = build_learner(recipe, mesh, parts.plans, self.task.steps)
-        self.subjects, weights = {}, {}
+        self.subjects, weights = dict[str, Subject](), dict[str, Any]()
         for role, trainee in self.learner.trainees.items():
             trainee.backend.model.register_forward_hook(context.pulse.count_pass)
             if role != "reference":
@@ -154,7 +154,7 @@ class _Trial:
             objective.prepare(batch, self.learner)
             traces = {}
             for role, part, units in objective.updates(batch, 1):
-                routes = record and record.routes(role, outcome.setup["tokens"], self.subjects[role].config)
+                routes = record.routes(role, outcome.setup["tokens"], self.subjects[role].config) if record else None
                 trace = traced_update(self.learner.trainees[role], part, units, routes)
                 traces[role] = trace, [sample for unit in units for sample in unit]
 

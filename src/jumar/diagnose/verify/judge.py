@@ -71,10 +71,10 @@ class Judge:
             evidence = Evidence(sketch(torch.from_numpy(found[trained])), trained.sum() ** 0.5)
             yield Finding("head", what if key == "scores" else key, error, limit, detail, evidence)
         if plain.frozen and what != "values":
-            expected = np.split(self.reference.head["frozen"], starts_of(self.samples)[1:-1])
+            frozen = np.split(self.reference.head["frozen"], starts_of(self.samples)[1:-1])
             gaps = [
                 ours.mean() - theirs[sample.trained].mean()
-                for ours, theirs, sample in zip(plain.frozen, expected, self.samples, strict=True)
+                for ours, theirs, sample in zip(plain.frozen, frozen, self.samples, strict=True)
             ]
             yield Finding("head", "the frozen model's log-probabilities", np.abs(gaps).mean(), self.gap_limit())
 

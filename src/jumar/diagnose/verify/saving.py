@@ -111,7 +111,7 @@ class Saved:
         """Of this rank's part of each tensor."""
         state = self._learner.state().items()
         pieces = ((key, tensor.to_local() if isinstance(tensor, DTensor) else tensor) for key, tensor in state)
-        return {key: zlib.crc32(piece.detach().cpu().float().contiguous().numpy()) for key, piece in pieces}
+        return {key: zlib.crc32(piece.detach().cpu().float().contiguous().numpy().data) for key, piece in pieces}
 
 
 def _differ(one: Batch, other: Batch) -> bool:

@@ -63,16 +63,13 @@ def trial_recipe(recipe: Recipe, notes: list[str]) -> Recipe:
 def first_layers(recipe: Recipe, asked: int | None, notes: list[str]) -> tuple[Recipe, int]:
     """The recipe with as many layers as were asked for, or else as the reference can hold; and that number."""
     plan: Plan[Any]
+    kinds: list[str]
     if recipe.task == "diffusion":
         from jumar.models.wan.blueprint import WanBlueprint
 
         config = WanConfig.load(folder := locate_transformer(recipe.model), recipe.model.config)
-        plan, key, layers, width = (
-            WanBlueprint(folder, config, recipe.model),
-            "num_layers",
-            config.num_layers,
-            config.width,
-        )
+        plan = WanBlueprint(folder, config, recipe.model)
+        key, layers, width = "num_layers", config.num_layers, config.width
         pixels = max(prod(width_and_height(size)) for size in recipe.diffusion.sizes)
         tokens, kinds = pixels // PIXEL_STRIDE**2 * (max(recipe.diffusion.frames) // FRAME_STRIDE + 1), []
     else:
@@ -81,13 +78,14 @@ def first_layers(recipe: Recipe, asked: int | None, notes: list[str]) -> tuple[R
         layers, width, kinds = text.num_hidden_layers, text.hidden_size, getattr(text, "layer_types", None) or []
     if asked and asked > layers:
         raise InputError(f"--layers is {asked}, but {recipe.model.path} has {layers}.")
-    weights = max(block.count for block in Parameters.of(plan.shapes, ()).blocks)
+    weights = max(block.size for block in Parameters.of(plan.shapes, ()).blocks)
     fit = MAX_BLOCK_BYTES // (8 * weights + _KEPT_BYTES * tokens * width)
     kept = asked or min(max(fit, 2, *(kinds.index(kind) + 1 for kind in kinds)), layers)  # one of each kind, at least
     if kept == layers:
         return recipe, layers
     notes.append(f"The model is cut to the first {kept} of its {layers} layers; --layers sets the number.")
-    return _with(recipe, model=_with(recipe.model, config=recipe.model.config | {key: kept})), kept
+    cut = {key: kept} | ({"layer_types": kinds[:kept]} if kinds else {})
+    return _with(recipe, model=_with(recipe.model, config=recipe.model.config | cut)), kept
 
 
 def first_units(batch: Batch, notes: list[str]) -> Batch:
