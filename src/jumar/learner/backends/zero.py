@@ -16,7 +16,7 @@ from jumar.learner.backends.sharded import chunk
 from jumar.models.network import Network, Scores
 from jumar.models.plan import assign, move_buffers, unallocated
 
-_BUCKET = 50_000_000  # elements in one collective
+_BUCKET = 50_000_000  # elements in one collective; fewer for a small model, since DeepSpeed holds several
 
 
 class Zero(Flat):
@@ -57,7 +57,7 @@ class Zero(Flat):
     def _config(self) -> dict[str, Any]:
         options = self.mesh.options
         host = {"device": "cpu", "pin_memory": torch.accelerator.is_available()} if options.offload else None
-        bucket = min(_BUCKET, sum(torch.Size(shape).numel() for shape in self.blueprint.shapes.values()))
+        bucket = min(_BUCKET, sum(torch.Size(shape).numel() for shape in self.blueprint.shapes.values()) // 16)
         return {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": 0.0,
@@ -136,6 +136,7 @@ class Zero3(Zero):
     def _config(self) -> dict[str, Any]:
         config = super()._config()
         config["zero_optimization"] |= {
+            "stage3_prefetch_bucket_size": config["zero_optimization"]["reduce_bucket_size"],
             "stage3_param_persistence_threshold": 0,
             "stage3_max_reuse_distance": 0,
             "memory_efficient_linear": False,  # patches torch for good, and misses the experts; see `_pack`
