@@ -21,17 +21,17 @@ def train(recipe: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) -
     fields = dict(recipe) if isinstance(recipe, Mapping) else with_output(read_fields(Path(recipe)), Path(recipe))
     loaded = validate(overridden(_plain(fields), map(parse_override, overrides)))
     remember_secrets(loaded)
-    run(loaded)
+    run(loaded, may_fork=False)  # the caller may have computed, and a fork keeps its threads' locks but not them
     return Path(loaded.output).expanduser()
 
 
-def run(recipe: Recipe) -> None:
+def run(recipe: Recipe, may_fork: bool = True) -> None:
     device_environment(recipe)  # first, since a hub's client may load torch
     require_libraries()
     check_trainable(recipe)
     check_inputs(recipe)
     announce(recipe)
-    launch_training(recipe)
+    launch_training(recipe, may_fork=may_fork)
 
 
 def _plain(value: Any) -> Any:

@@ -96,6 +96,8 @@ def test_training_from_python_is_the_command(job, losses):
         jumar.train("job.yaml", "output=from_file"),
         jumar.train(fields, "output=from_fields", "train.batch_size=1", f"objective={losses}:focal"),
     ]
+    shared = jumar.train("job.yaml", "output=on_two_ranks", "parallel.devices=2")
+    assert [line["loss"] for line in job.lines(run=shared)] == pytest.approx([line["loss"] for line in job.lines()])
     for run in runs:
         assert (run / "model/config.json").exists()
         assert [line["loss"] for line in job.lines(run=run)] == [line["loss"] for line in job.lines()]

@@ -27,7 +27,7 @@ def start_method(kind: str) -> str:
     return "fork" if kind == "cpu" and sys.platform == "linux" else "spawn"
 
 
-def launch_training(recipe: Recipe, work: Work | None = None) -> None:
+def launch_training(recipe: Recipe, work: Work | None = None, may_fork: bool = True) -> None:
     """Each rank trains, or else does `work`, which must be picklable."""
     if recipe.launch.ray is not False and os.environ.get("RAY_ADDRESS") and not under_torchrun(os.environ):
         _require_ray()
@@ -60,7 +60,7 @@ def launch_training(recipe: Recipe, work: Work | None = None) -> None:
     if place.size == 1 and not recipe.launch.restarts:
         mesh = build_mesh(open_device(recipe, place.first_device + placement.trainer[0]), Alone(), recipe.parallel)
         return (work or train)(recipe, mesh, environment, Pulse(), Site(placement))
-    return supervise(recipe, place, environment, Site(placement), start_method(kind.kind), work)
+    return supervise(recipe, place, environment, Site(placement), start_method(kind.kind) if may_fork else "spawn", work)
 
 
 def _needs_ray(recipe: Recipe, place: Place, placement: Placement) -> bool:
