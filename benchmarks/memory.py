@@ -36,6 +36,8 @@ MIXTURE = decoder(256, 8, num_experts=16, num_experts_per_tok=4, moe_intermediat
 HYBRID = decoder(256, 4, linear_key_head_dim=64, linear_value_head_dim=64, layer_types=None)
 HYBRID["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
 WAN = {"num_attention_heads": 4, "attention_head_dim": 64, "ffn_dim": 1024, "num_layers": 6, "text_dim": 64}
+PPO = "task=rlvr reward=choice data.train=prompts.jsonl rollout.group_size=4 rollout.max_new_tokens=208"
+PPO += " train.micro_tokens=1024"
 # The family, its sizes, the tokens of a sample, and further keys.
 CASES = {
     "empty": ("qwen3", decoder(64, 1, 288), 16, []),
@@ -46,6 +48,7 @@ CASES = {
     "lora": ("qwen3", MEDIUM, 384, ["model.lora.rank=16"]),
     "bfloat16": ("qwen3", SMALL, 1024, ["model.dtype=bfloat16"]),
     "fsdp2": ("qwen3", MEDIUM, 128, ["parallel.devices=2", "train.batch_size=4"]),
+    "ppo": ("qwen3", SMALL, 256, [*PPO.split(), "algorithm={name: ppo, entropy: 0.01, kl: {weight: 0.1}}"]),
     "moe": ("qwen3_moe", MIXTURE, 1024, []),
     "qwen3.5": ("qwen3_5", HYBRID, 2048, []),
     "wan": ("wan", WAN, 2048, []),
@@ -80,6 +83,8 @@ def write_job(folder, family, sizes, tokens):
         letters = random.Random(0)
         texts = ("".join(letters.choices(string.ascii_letters, k=tokens - 2)) for _ in range(8))  # and BOS and EOS
         (folder / "rows.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        prompts = ({"prompt": f"Is {number} A?", "ground_truth": "A"} for number in range(8))
+        (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in prompts))
         recipe |= {"task": "pretrain", "data": {"train": "rows.jsonl", "max_length": tokens}}
     (folder / "job.yaml").write_text(yaml.safe_dump(recipe))
 

@@ -7,6 +7,7 @@ from transformers import AutoConfig
 
 from jumar.diagnose.plan.shapes import parameters
 from jumar.diagnose.plan.sizes import DEFAULTS, read_config
+from jumar.errors import InputError
 from jumar.models.assets import FAMILIES, VISION_FAMILIES, load_config
 from jumar.models.blueprint import Blueprint
 from jumar.models.wan.blueprint import build_wan
@@ -56,9 +57,18 @@ def test_every_family_that_trains_can_be_planned():
 def test_a_terse_file_an_odd_one_and_the_librarys_own(tmp_path, family):
     assert_as_built(save_config(tmp_path, config_of(family, FEW)))
     odd = config_of(family, FEW | ODD)
-    assert_as_built(save_config(tmp_path, odd), lora={"rank": 3})
+    targets = ["self_attn"] if family == "qwen3_moe" else None  # its dense layers have a test of their own
+    assert_as_built(save_config(tmp_path, odd), lora={"rank": 3, "targets": targets})
     AutoConfig.for_model(**odd).save_pretrained(tmp_path)
     assert_as_built(tmp_path, "critic", config={"num_hidden_layers": 2}, freeze=["layers.0"])
+
+
+@pytest.mark.filterwarnings("ignore:The following")
+def test_a_mixtures_dense_layers_are_adapted_or_else_refused(tmp_path):
+    try:
+        assert_as_built(save_config(tmp_path, config_of("qwen3_moe", FEW | ODD)), lora={"rank": 3})
+    except InputError as error:
+        assert "peft can't adapt model.layers.0.mlp.down_proj" in str(error)
 
 
 def test_a_reference_and_chosen_adapters(tmp_path):

@@ -58,7 +58,7 @@ def holding(model: Parameters, options: ParallelOptions, ranks: int, element: in
         buffers = unsharded + element * model.largest_trained
         return replace(share, weights=share.weights + whole, buffers=buffers, whole_copy=0)
     # FSDP1 joins a block's weights in one tensor, which is float32 and has a gradient if any of it is trained.
-    wide = sum(part.count for part in (model.outside, *model.blocks) if part.trained) if backend == "fsdp1" else trained
+    wide = sum(part.size for part in (model.outside, *model.blocks) if part.trained) if backend == "fsdp1" else trained
     frozen, beside = element * (model.count - wide) // shards, master * (wide - trained) // shards
     if options.offload:
         return replace(share, offloaded=share.offloaded + frozen)
@@ -94,8 +94,8 @@ def _gathered(model: Parameters, options: ParallelOptions, element: int) -> int:
     away = 1 - 1 / options.expert  # the share of the experts that other ranks compute
     sizes, gradients = [], []
     for part in {model.outside, *model.blocks}:
-        size = part.count - away * part.experts
+        size = part.size - away * part.experts
         sizes.append(0 if part == model.outside else size)
         whole_gradient = options.backend == "fsdp1" and part.trained
         gradients.append(size if whole_gradient else part.trained - away * part.trained_experts)
-    return int((model.outside.count + 2 * max(sizes)) * element + max(gradients) * (element + 4))
+    return int((model.outside.size + 2 * max(sizes)) * element + max(gradients) * (element + 4))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jumar.errors import InputError
 from jumar.models.patterns import select
 from jumar.recipe.model import LoraOptions
 from jumar.seeds import derive_seed
@@ -20,6 +21,11 @@ def add_adapters(lm: nn.Module, options: LoraOptions) -> None:
     linear = [name for name, module in lm.named_modules() if isinstance(module, nn.Linear) and name != "lm_head"]
     targets = select(linear, options.targets, "model.lora.targets") if options.targets else linear
     inject_adapter_in_model(peft_config(options, sorted(targets)), lm, low_cpu_mem_usage=True)
+    # Some releases take a mixture's dense MLP layers for the experts of transformers 4, and adapt the experts instead.
+    if missed := [name for name in sorted(targets) if not hasattr(lm.get_submodule(name), "lora_A")]:
+        raise InputError(
+            f"This release of peft can't adapt {missed[0]}. Upgrade it, or set model.lora.targets=[self_attn]."
+        )
 
 
 def peft_config(options: LoraOptions, targets: list[str], base: str | None = None) -> Any:

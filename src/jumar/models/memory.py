@@ -15,7 +15,7 @@ _BLOCK = re.compile(r"(^|.*\.)(layers|blocks)\.\d+\.")
 class Part(NamedTuple):
     """The parameters of a block, or of all that lies outside the blocks."""
 
-    count: int
+    size: int
     trained: int
     experts: int
     trained_experts: int
@@ -41,7 +41,7 @@ class Parameters:
 
     @property
     def count(self) -> int:
-        return self.outside.count + sum(block.count for block in self.blocks)
+        return self.outside.size + sum(block.size for block in self.blocks)
 
     @property
     def trained(self) -> int:

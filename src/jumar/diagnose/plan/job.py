@@ -51,7 +51,7 @@ class Job:
             raise InputError(f"A plan is for up to {MOST_DEVICES} devices, not {devices}.")
         machines = 1 if hardware.kind == "cpu" else ceil(devices / hardware.per_machine)
         placement = place_roles(recipe, hardware.kind, engine, machines, devices)
-        for config in [model.config for role, model in models.items() if not role.startswith(JUDGE)] or [None]:
+        for config in (None, *(model.config for role, model in models.items() if not role.startswith(JUDGE))):
             check_division(recipe.parallel, len(placement.trainer), config)
         heads = models["policy"].config.num_attention_heads if models and placement.engines else 0
         if heads % (size := recipe.rollout.tensor_parallel):
