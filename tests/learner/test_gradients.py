@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from jumar.kernels.attention import chain_attention
 from jumar.models.assets import FAMILIES
 from jumar.objectives.cross_entropy import CrossEntropy
 from tests.support import oracle
+from tests.support.npu_on_cpu import forget_selection, use_npu_kernels
 from tests.support.rig import accumulated, branching_samples, learner_for, sample_of
 
 SAMPLES = branching_samples()
@@ -71,8 +73,12 @@ def test_master_weights_keep_updates_too_small_for_bfloat16(tiny):
 
 
 @pytest.mark.parametrize("share", [True, False])
-def test_packed_samples_do_not_see_one_another(tiny, share):
+@pytest.mark.parametrize("kernel", ["cpu", "npu", "reference"])
+def test_packed_samples_do_not_see_one_another(tiny, monkeypatch, share, kernel):
+    (use_npu_kernels if kernel == "npu" else forget_selection)(monkeypatch)
     trainee = learner_for(tiny(), train={"share_prefixes": share}).trainees["policy"]
+    chain_attention.switched_off |= {"cpu"} if kernel == "reference" else set()
+    assert chain_attention.is_on("cpu") == (kernel != "reference")
     kept = sample_of([9, 8, 7], [200, 201, 202, 203])
     alone = oracle.logprobs(oracle.stock_model(tiny()), kept.tokens, kept.trained).detach().numpy()
     for neighbour in (sample_of([9, 8], [5, 6, 7, 8]), sample_of([9, 8, 7], [90, 91]), sample_of([1], [2, 3])):
@@ -89,3 +95,14 @@ def test_each_distinct_prefix_is_computed_once(tiny):
             lambda _, args, seen=seen: seen.append(args[0].shape[1])
         )
         assert trainee.accumulate(UNITS, CrossEntropy()).computed_tokens == sum(seen) == computed
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_sums_in_place_with_a_tied_head_and_frozen_weights_start_anew_in_each_update(tiny, family, recompute):
+    folder, frozen = tiny(family, tie_word_embeddings=True), ["layers.0.self_attn.v_proj", "layers.1.mlp", "model.norm"]
+    learner = learner_for(folder, model={"freeze": frozen}, train={"micro_tokens": 40, "recompute": recompute})
+    trained = {name: value for name, value in expected(folder)[1].items() if not any(part in name for part in frozen)}
+    for _ in range(2):
+        oracle.assert_same_gradients(accumulated(learner, UNITS, CrossEntropy())[1], trained)
+    assert all(parameter.grad is None for parameter in learner.trainees["policy"].backend.model.parameters())

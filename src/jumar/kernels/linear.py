@@ -74,5 +74,16 @@ class _Embedding(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
         tokens, weight, padding = ctx.call
         grad = grad if padding is None else grad * (tokens != padding)[..., None]
-        running_gradient(weight).index_add_(0, tokens.flatten(), grad.flatten(0, -2))
+        tokens, grad = tokens.flatten(), grad.flatten(0, -2)
+        if grad.dtype != torch.float32:
+            grad = _gathered_at_one_row(tokens, grad)
+        running_gradient(weight).index_add_(0, tokens, grad)
         return None, None, None
+
+
+def _gathered_at_one_row(tokens: Tensor, grad: Tensor) -> Tensor:
+    """Each token's rows summed in float32 into one of them. In bfloat16, a sum stops growing after 256 terms."""
+    ids = tokens.float()  # which every device sorts quickly
+    ranked, order = ids.sort()
+    sums = torch.zeros_like(grad, dtype=torch.float32)
+    return sums.index_add_(0, order[torch.searchsorted(ranked, ids)], grad.float()).to(grad.dtype)
