@@ -15,6 +15,7 @@ from jumar.recipe.algorithm import AlgorithmOptions
 from jumar.recipe.train import DpoOptions
 from jumar.types import Batch
 from tests.support import oracle
+from tests.support.isolation import needs_sandbox
 from tests.support.rig import accumulated, branching_samples, learner_for
 
 PAGE = (Path(__file__).parents[2] / "docs/python.md").read_text()
@@ -86,6 +87,31 @@ def test_a_faulty_loss_is_named(job, code, message):
     Path("mine.py").write_text(code)
     job.recipe(task="sft", data={"train": job.rows([CHAT])}, objective="mine.py:loss")
     assert message in job.train(status=2)
+
+
+def test_a_loss_may_have_settings_of_its_own_with_defaults(job):
+    Path("mine.py").write_text("def loss(logprobs, weight=3.0): return -weight * logprobs")
+    job.recipe(task="sft", data={"train": job.rows([CHAT])})
+    job.train("output=plain")
+    job.train("objective=mine.py:loss")
+    assert job.lines()[0]["loss"] == pytest.approx(3 * job.lines(run="plain")[0]["loss"])
+
+
+@pytest.mark.parametrize("task", ["rlvr", pytest.param("agentic", marks=needs_sandbox)])
+def test_one_reward_reads_a_column_in_both_kinds_of_rl(job, task):
+    Path("mine.py").write_text("def reward(response, row): return row['points']")
+    job.recipe(
+        task=task,
+        data={"train": job.rows({"prompt": f"Q{points}", "points": points} for points in (2, 5))},
+        reward="mine.py:reward",
+        rollout={"group_size": 2, "max_new_tokens": 3},
+        train={"steps": 1, "batch_size": 2},
+        **({"env": "tools"} if task == "agentic" else {}),
+    )
+    job.train()
+    played = job.lines("rollouts/step-1.jsonl")
+    assert [f"Q{line['reward']:g}" for line in played] == [line["messages"][0]["content"] for line in played]
+    assert len(played) == 4
 
 
 def test_training_from_python_is_the_command(job, losses):

@@ -17,7 +17,8 @@ class OwnLoss:
         self._reference, self._function = reference, load_reference(reference)
         if not inspect.isfunction(self._function):
             raise InputError(f"objective: {reference} must be a function.")
-        self._wanted = list(inspect.signature(self._function).parameters)
+        parameters = inspect.signature(self._function).parameters
+        self._wanted = [name for name, own in parameters.items() if name in offered or own.default is own.empty]
         if unknown := [name for name in self._wanted if name not in offered]:
             advice = did_you_mean(unknown[0], offered)
             raise InputError(f"objective: {reference} asks for '{unknown[0]}', which this task doesn't have. {advice}")
