@@ -5,6 +5,7 @@ import pytest
 from jumar.envs.session import EnvError
 from jumar.envs.tool_calls import ToolCall, tool_calls
 from jumar.errors import InputError
+from jumar.recipe.load import validate
 from tests.support.episodes import play
 from tests.support.isolation import needs_sandbox
 
@@ -78,3 +79,15 @@ def test_a_failed_grading_is_the_environments_error(tmp_path):
 def test_questions_are_checked_at_once(given, message):
     with pytest.raises(InputError, match=message):
         play(TOOLS, [], rows=given, reward="choice")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"train": [{"path": "a.jsonl", "weight": 3}, {"path": "b.jsonl", "weight": 1}]},
+        {"train": "a.jsonl", "domains": {"sums": {"weight": 3}, "quiz": {}}},
+    ],
+)
+def test_weights_that_would_be_ignored_are_refused(data):
+    with pytest.raises(InputError, match="weights in data"):
+        validate({"task": "agentic", "env": "tools", "model": {"path": "-"}, "data": data})
