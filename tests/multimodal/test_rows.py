@@ -70,7 +70,8 @@ def test_pictures_in_parquet_cells_do_not_travel_with_their_samples(seeing, enco
     for task in ("rlvr", "sft"):
         encode = encoder_for(task, chat_of(seeing()), options, output=str(tmp_path))
         with closing(Stream("train", options, encode, 0)) as stream:
-            assert len(pickle.dumps(items := stream.all())) < len(content) / 10
+            items = stream.all()
+        assert len(pickle.dumps(items)) < len(content) / 10
     assert_alike(items[0][0], encoded({"messages": CHAT, "image": files["tall"]}))
     np.testing.assert_array_equal(items[0][0].identity, items[1][0].identity)
 

@@ -23,7 +23,7 @@ COLUMNS = {"images": ("images", "image"), "videos": ("videos", "video")}
 def listed(row: Row, kind: str) -> list[Any]:
     """A row's images or videos, from a cell that holds one, a list, or a list written out."""
     cells = (row.get(name) for name in COLUMNS[kind])
-    cell = next((cell for cell in cells if cell and cell == cell), [])
+    cell: Any = next((cell for cell in cells if cell and cell == cell), [])
     if isinstance(cell, str) and re.match(r"""\s*\[\s*["'\]{]""", cell):
         cell = parsed(cell, f"the {kind}")
     return cell if isinstance(cell, list) else [cell]

@@ -30,9 +30,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     # Not the plain fallback, which keeps every score.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
-        return scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+        return scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
 
 def _cuda_accepts(q: Tensor, k: Tensor, v: Tensor) -> bool:

@@ -56,7 +56,7 @@ def write_model(folder: Path, assets: Saved, weights: Iterable[tuple[str, Tensor
             save_file(shard, partial / f"{number}.shard", metadata={"format": "pt"})
             shards.append(list(shard))
             total += sum(tensor.nbytes for tensor in shard.values())
-        places = {}
+        places: dict[str, str] = {}
         for number, names in enumerate(shards):
             part = f"-{number + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
             file = f"{assets.weights_name}{part}.safetensors"

@@ -91,4 +91,5 @@ def _with_parts(message: Message) -> Message:
 
 def _as_text(call: dict[str, Any]) -> str:
     function = call.get("function", {})
-    return f'<tool_call>{{"name": {json.dumps(function.get("name"))}, "arguments": {function.get("arguments")}}}</tool_call>'
+    name, arguments = json.dumps(function.get("name")), function.get("arguments")
+    return f'<tool_call>{{"name": {name}, "arguments": {arguments}}}</tool_call>'
