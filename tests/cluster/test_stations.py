@@ -35,3 +35,9 @@ def test_with_no_checksums_the_probes_stop_a_stale_engine_and_the_resumed_run_is
 def test_a_limit_that_the_recipe_sets_holds_for_the_ranks_own_sampler(rlvr):
     said = rlvr.train("rollout.guard.max_gap=1e-12", "train.save_every=99", status=1)
     assert "In step 1, the sampler's" in said and Path("run/checkpoints/step-1").exists()
+
+
+def test_adapters_that_run_ahead_and_never_arrive_stop_the_run(rlvr, monkeypatch):
+    disable_sync(monkeypatch, after=1)
+    said = rlvr.train("rollout.max_staleness=1", "model.lora={rank: 4}", status=1)
+    assert "Engine 0 does not hold the weights of step 1" in said

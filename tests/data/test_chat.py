@@ -1,10 +1,12 @@
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from jumar.data.chat import ChatFormat
 from jumar.errors import InputError
+from jumar.packing.microbatch import MicroBatch
 from tests.support.templates import (
     ALTERNATING,
     BRACKETS,
@@ -52,6 +54,17 @@ def test_training_starts_where_the_prompt_ends_and_ends_on_a_stop_token(template
     assert sample.tokens[: sample.trained.argmax()].tolist() == prompt.tolist()
     assert sample.tokens[sample.trained][-1] == chat.end_of_turn
     assert chat.stop_tokens == set(chat.tokenizer.convert_tokens_to_ids([CLOSERS[template], "</s>"]))
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_the_targets_of_packed_dialogues_are_exactly_the_answers(share):
+    chat, said = ChatFormat(tokenizer_with(CHATML)), [["One", "Two, at length"], ["One"], ["Three", "4", "Five"]]
+    dialogues = [[turn for text in texts for turn in (user(f"Say {text}"), assistant(text))] for texts in said]
+    micro = MicroBatch([(chat.dialogue(messages),) for messages in dialogues], share, torch.device("cpu"))
+    answers, decode = [text for texts in said for text in texts], chat.tokenizer.decode
+    assert decode(micro.target_tokens) == "".join(f"{text}<|im_end|>" for text in answers)
+    # Each is predicted from the token before it: the header's newline, and then the answer itself.
+    assert decode(micro.tree.tokens[micro.parents]) == "".join(f"\n{text}" for text in answers)
 
 
 MARKS = ["<|im_end|>", "<|im_start|>assistant\n", "<|im_start|>assistant", "<|eot|>", "<|head|>assistant<|/head|>\n\n"]

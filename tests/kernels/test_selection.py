@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from jumar.devices.cpu import Cpu
 from jumar.errors import InputError, JumarError
 from jumar.kernels.selection import DENSE, EVERY, MOE, select_kernels
 from jumar.kernels.swiglu import swiglu
+from jumar.models.fused import choose_kernels
 from jumar.recipe.kernels import KernelOptions
 from tests.support.npu_on_cpu import SIZES, trial_of, use_npu_kernels
 from tests.support.npu_operators import STAND_INS
@@ -79,6 +81,19 @@ def test_a_wrong_kernel_is_replaced_loudly(monkeypatch, caplog, fault):
     [warning] = caplog.messages
     assert warning.startswith(f"{name} runs on its slower reference kernel")
     assert trial_of(OPERATORS[name]).error(OPERATORS[name]) < 0.02
+
+
+@pytest.mark.parametrize("fault", [lambda given: {"query": 0 * given["query"]}, lambda given: {"scale": 1.0}])
+def test_a_vision_model_starts_by_replacing_a_wrong_tower_attention(monkeypatch, caplog, fault):
+    """The operator is wrong only with no mask, so the language model's attention passes."""
+    plant(monkeypatch, "npu_fusion_attention", lambda given: {} if given["atten_mask"] is not None else fault(given))
+    text = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    tower = {"hidden_size": 32, "num_heads": 2}
+    config = AutoConfig.for_model("qwen3_vl", text_config=text | {"head_dim": 16}, vision_config=tower)
+    choose_kernels(config, Cpu(), torch.bfloat16, KernelOptions())
+    assert {operator.name for operator in EVERY if operator.switched_off} == {"full_attention"}
+    [warning] = caplog.messages
+    assert warning.startswith("full_attention runs on its slower reference kernel")
 
 
 def test_a_kernel_that_was_wrong_for_one_model_stays_off_when_another_is_loaded():

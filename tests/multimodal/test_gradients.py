@@ -10,10 +10,12 @@ from jumar.models.assets import VISION_FAMILIES
 from jumar.objectives.cross_entropy import CrossEntropy
 from jumar.packing.microbatch import MicroBatch
 from tests.support import oracle, vision
-from tests.support.layouts import layout, learner_on
+from tests.support.layouts import FULLY_SHARDED, layout, learner_on
 from tests.support.rig import accumulated, branching_samples, learner_for
 
 TOLERANCE = 3e-5
+# The dense models meet FSDP1 and DeepSpeed in the test of a rank with only text.
+MIXTURES_ONLY = [*FULLY_SHARDED[1:], layout(2, expert=2), layout(4, sequence=2, expert=2)]
 
 
 def sft(parallel, folder, *updates, micro_tokens=100, train=None, **blocks):
@@ -59,7 +61,7 @@ def test_a_deltanet_carries_nothing_from_one_sample_into_another(seeing, share):
         for case in [
             layout(2),
             layout(2, sequence=2),
-            *([layout(2, expert=2), layout(4, sequence=2, expert=2)] if "moe" in family else []),
+            *(MIXTURES_ONLY if "moe" in family else []),
         ]
     ],
 )

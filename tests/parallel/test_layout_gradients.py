@@ -59,6 +59,12 @@ def test_dense(ranks, tiny, size, parallel):
     assert_stock(ranks(size).run(sft, parallel, tiny()), stock_once(tiny()))
 
 
+@pytest.mark.parametrize("size, parallel", [*FULLY_SHARDED, layout(2, sequence=2)])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
+def test_the_other_dense_families(ranks, tiny, family, size, parallel):
+    assert_stock(ranks(size).run(sft, parallel, tiny(family)), stock_once(tiny(family)))
+
+
 @pytest.mark.parametrize("size, parallel", BACKENDS + EXPERT)
 def test_mixture_of_experts(ranks, tiny, size, parallel):
     assert_stock(ranks(size).run(sft, parallel, tiny("qwen3_moe")), stock_once(tiny("qwen3_moe")))

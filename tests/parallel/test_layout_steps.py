@@ -61,8 +61,8 @@ def rollouts(advantages=ADVANTAGES):
     return with_columns(advantage=advantages, rewarded=[1] * 8, sampler_logprob=[-5] * 8)
 
 
-def gradients_of(parallel, folders, objective, batch, role="policy"):
-    learner = learner_on(parallel, folders["policy"], roles=folders, train=TRAIN)
+def gradients_of(parallel, folders, objective, batch, role="policy", train=TRAIN):
+    learner = learner_on(parallel, folders["policy"], roles=folders, train=train)
     objective.prepare(batch, learner)
     return accumulated(learner, batch.units, objective, role)
 
@@ -107,6 +107,22 @@ def test_policy_gradient_with_idle_samples(ranks, moe, size, parallel):
 
 def test_an_entropy_bonus_under_sequence_parallelism(ranks, moe):
     assert_policy_gradient(ranks(2), {"sequence": 2}, moe, 0.1)
+
+
+@pytest.mark.parametrize("size, parallel", [*FULLY_SHARDED, layout(2, sequence=2)])
+def test_kl_and_sample_means_over_episodes_of_one_turn_and_of_four(ranks, moe, other, size, parallel):
+    """A sample a turn and a pass, so one rank ends on a filler."""
+    advantages, turns = [1.0] + [-0.5] * 4, slice(5)
+    policy, reference, losses = oracle.stock_model(moe), oracle.stock_model(other).requires_grad_(False), []
+    for sample, advantage in zip(SAMPLES[turns], advantages, strict=True):
+        gap = scored(reference, sample) - (own := scored(policy, sample))
+        losses.append((-advantage * own + 0.3 * (gap.exp() - gap - 1)).mean())
+    expected = oracle.gradients(policy, torch.stack(losses).mean())
+
+    objective = PolicyGradient(AlgorithmOptions(aggregate="sample_mean", kl={"weight": 0.3}))
+    batch, folders = Batch(rollouts(advantages + [0] * 3).units[turns]), {"policy": moe, "reference": other}
+    for _, actual in ranks(size).run(gradients_of, parallel, folders, objective, batch, train={"micro_tokens": 1}):
+        oracle.assert_same_gradients(actual, expected)
 
 
 def stock_updates(model, losses):
