@@ -29,11 +29,18 @@ class SaveAndStop(JumarError):
     """Rewards, environments or the sampler are at fault. The weights are sound, so the run saves before it stops."""
 
 
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The choice that `word` most likely stands for, whatever its case."""
+    by_lowered = {choice.lower(): choice for choice in choices}
+    found = difflib.get_close_matches(word.lower(), by_lowered, n=1, cutoff=cutoff)
+    return by_lowered[found[0]] if found else None
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message: the nearest choice, or else all of them."""
     known = sorted(choices)
-    if nearest := difflib.get_close_matches(word, known, n=1):
-        return f"Did you mean '{nearest[0]}'?"
+    if near := nearest(word, known):
+        return f"Did you mean '{near}'?"
     return f"Choose from: {', '.join(known)}."
 
 

@@ -43,7 +43,7 @@ def load(tmp_path):
             "train.micro_tokens should be an integer or 'auto', not 'atuo'. Did you mean 'auto'?",
         ),
         ("data.shuffle=no", "data.shuffle should be true or false, not 'no'."),
-        ("train=5", "train should be a block of keys, not 5."),
+        ("train=5", "train should be a block of keys, not 5. Its keys are set as in train.steps=VALUE."),
         ("model={}", "model.path is required."),
         ("data.train=null", "task: rlvr needs data.train."),
         ("algorithm={loss: tis, dual_clip: 3}", "algorithm: dual_clip belongs to the loss 'clip', not 'tis'."),

@@ -12,7 +12,10 @@ _WRONG_PLACE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EBUSY)
 
 def export(
     checkpoint: Annotated[
-        Path, typer.Argument(help="A checkpoint, or a run folder for its newest; also ROLL's and VeOmni's.")
+        Path,
+        typer.Argument(
+            metavar="CHECKPOINT", help="A checkpoint, or a run folder for its newest; also ROLL's and VeOmni's."
+        ),
     ],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     dtype: Annotated[

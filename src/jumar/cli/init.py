@@ -11,7 +11,9 @@ from jumar.errors import InputError, did_you_mean
 _STARTERS = Path(__file__).parents[1] / "starters"
 
 
-def init(name: Annotated[str, typer.Argument(help="quickstart, sft, dpo, rlvr or agentic.")]) -> None:
+def init(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="quickstart, sft, dpo, rlvr or agentic.")],
+) -> None:
     """Write a starter job, as NAME/recipe.yaml with its files."""
     known = [recipe.parent.name for recipe in _STARTERS.glob("*/recipe.yaml")]
     if name not in known:

@@ -19,7 +19,7 @@ _AT_ONCE = 1024
 
 
 def score(
-    rows: Annotated[str, typer.Argument(help="A file, folder or glob of rows, each with a `response`.")],
+    rows: Annotated[str, typer.Argument(metavar="ROWS", help="A file, folder or glob; each row has a `response`.")],
     reward: Annotated[str, typer.Option(help="As in a recipe: a name, file.py:function, or a YAML block.")] = "math",
     grading: Annotated[str, typer.Option(help="The recipe's `grading` block, as in '{timeout: 30}'.")] = "{}",
 ) -> None:

@@ -1,5 +1,6 @@
 """Sorts a command's arguments: the file, recipe overrides, and the other systems' own flags."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ def sort_arguments(arguments: list[str]) -> Arguments:
     folder, name = (_pop_one(flags, f"config_{part}") for part in ("path", "name"))
     if folder and not name:
         raise InputError("--config_path needs --config_name, the file's name in that folder.")
-    if not name and not plain:
+    if not name and (not plain or (_is_override(plain[0]) and not os.path.exists(plain[0]))):  # noqa: PTH110 (it never raises)
         raise InputError("Name a recipe or a config, as the first argument.")
     path = _in_examples(folder or "config", name) if name else Path(plain.pop(0))
     return Arguments(path, list(map(parse_override, plain)), flags)

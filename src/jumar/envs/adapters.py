@@ -23,7 +23,7 @@ class Gem:
         try:
             return importlib.import_module("gem")
         except ModuleNotFoundError as error:
-            raise InputError(f"GEM is not installed ({error}). Run: pip install gem-llm") from None
+            raise InputError(f"GEM is not installed ({error}). Under Python 3.11, run: pip install gem-llm") from None
 
     @property
     def actions(self) -> list[str]:

@@ -140,6 +140,9 @@ class _Job:
         log.info("%s: %s in %s on %s, %d tokens a pass.", recipe.task, recipe.model.path, dtype, where, tokens)
         if resumed:
             log.info("Resuming after step %d, from %s.", self.saver.step, resumed.path)
+            if self.saver.step == self.task.steps or self.task.source.finished:
+                length = "train.epochs" if recipe.train.epochs and not recipe.train.steps else "train.steps"
+                log.info("That was the last step. To train on, raise %s; to start anew, set another output.", length)
 
     def _finish(self) -> None:
         assert self.reporter

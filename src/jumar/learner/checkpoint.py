@@ -27,6 +27,7 @@ MANIFEST = "manifest.json"
 _INDEX = "tensors/.metadata"
 
 warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
+warnings.filterwarnings("ignore", message="TypedStorage is deprecated", module="torch.distributed.checkpoint")  # 2.10
 
 
 class Damaged(InputError):

@@ -30,7 +30,9 @@ def read_fields(path: Path, what: str = "recipe") -> dict[str, Any]:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise InputError(f"Can't read the {what} {path}: {error.strerror}.") from None
+        inside = path / "recipe.yaml"
+        hint = f" Did you mean {inside}?" if isinstance(error, IsADirectoryError) and inside.is_file() else ""
+        raise InputError(f"Can't read the {what} {path}: {error.strerror}.{hint}") from None
     # JSON is YAML, but for being indented with tabs. It has none inside its strings.
     fields = parse_yaml(text.replace(b"\t", b" ") if path.suffix == ".json" else text, str(path))
     if fields is None and what != "recipe":

@@ -1,6 +1,5 @@
 """Turns pydantic's findings into one message in the recipe's own words."""
 
-import difflib
 import re
 import reprlib
 from collections.abc import Iterator
@@ -9,7 +8,21 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from jumar.errors import did_you_mean
+from jumar.errors import did_you_mean, nearest
+
+# Other trainers' words, which no spelling would lead from.
+_ELSEWHERE_CALLED = {
+    "gpu": "cuda",
+    "ascend": "npu",
+    "grpo": "rlvr",
+    "ppo": "rlvr",
+    "r": "rank",
+    "learning_rate": "lr",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "output_dir": "output",
+    "num_generations": "group_size",
+}
 
 
 def describe(error: ValidationError, root: type[BaseModel], fields: dict[str, Any]) -> str:
@@ -43,9 +56,23 @@ def _sentence(key: tuple[str, ...], findings: list[ErrorDetails], root: type[Bas
     wanted = " or ".join(dict.fromkeys(map(_wanted, findings)))
     given = first["input"]
     shown = "that" if "key" in key[-1] else "null" if given is None else reprlib.repr(given)
-    choices = re.findall(r"'(\w+)'", wanted)
-    nearest = isinstance(given, str) and difflib.get_close_matches(given, choices)
-    return f"{name} should be {wanted}, not {shown}. {did_you_mean(given, choices) if nearest else ''}".strip()
+    return f"{name} should be {wanted}, not {shown}. {_advice(key, given, wanted, root)}".strip()
+
+
+def _advice(key: tuple[str, ...], given: Any, wanted: str, root: type[BaseModel]) -> str:
+    if wanted == "a block of keys":
+        inside = [path for path in _all_keys(root) if path[:-1] == key]
+        return f"Its keys are set as in {'.'.join(inside[0])}=VALUE." if inside else ""
+    if wanted == "a list" and isinstance(given, str | int):
+        return "Put it in [brackets]."
+    if wanted == "a string" and isinstance(given, int | float):
+        return "Put it in quotes."
+    if not isinstance(given, str):
+        return ""
+    if re.search("integer|number", wanted) and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?", given):
+        return "Leave out the quotes."
+    near = nearest(_ELSEWHERE_CALLED.get(given.lower(), given), re.findall(r"'(\w+)'", wanted))
+    return f"Did you mean '{near}'?" if near else ""
 
 
 def _wanted(finding: ErrorDetails) -> str:
@@ -65,9 +92,10 @@ def _nearest_key(key: tuple[str, ...], root: type[BaseModel]) -> str:
     while parent and tuple(parent) not in known:
         parent.pop()
     siblings = {path[-1] for path in known if list(path[:-1]) == parent}
-    elsewhere = [".".join(path) for path in known if path[-1] == key[-1] and list(path[:-1]) != parent]
-    if nearest := difflib.get_close_matches(key[-1], siblings, n=1, cutoff=0.8 if elsewhere else 0.6):
-        return f"Did you mean '{'.'.join([*key[:-1], nearest[0]])}'?"
+    word = _ELSEWHERE_CALLED.get(key[-1], key[-1])
+    elsewhere = [".".join(path) for path in known if path[-1] == word and list(path[:-1]) != parent]
+    if near := nearest(word, siblings, cutoff=0.8 if elsewhere else 0.6):
+        return f"Did you mean '{'.'.join([*key[:-1], near])}'?"
     if elsewhere:
         return f"Did you mean '{min(elsewhere, key=len)}'?"
     return did_you_mean(key[-1], siblings) if siblings else ""

@@ -1,6 +1,7 @@
 """YAML as people write it: `1e-6` is a number, `no` is a word, and a repeated key is a mistake."""
 
 import re
+import unicodedata
 from typing import Any
 
 import yaml
@@ -62,7 +63,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if "'\\t'" in (error.problem or "") else ""
+        hint = " Indent with spaces, not tabs." if "'\\t'" in (error.problem or "") else _lookalike(text)
         raise InputError(f"{source}{line}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{source} is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}.") from None
@@ -70,6 +71,15 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise InputError(f"{source}: not valid YAML: {error}.") from None
     except RecursionError:
         raise InputError(f"{source} is nested more than {MAX_DEPTH} deep.") from None
+
+
+def _lookalike(text: str | bytes) -> str:
+    """Text from a web page or a Chinese keyboard may only seem to have YAML's colon and space."""
+    text = text if isinstance(text, str) else text.decode(errors="replace")
+    if not (found := re.search(r"^[ \w.-]*:?([\u00a0\u3000\uff1a])", text, re.M)):
+        return ""
+    line = text.count("\n", 0, found.end()) + 1
+    return f" Line {line} has a {unicodedata.name(found[1]).lower()}: type a plain one."
 
 
 def _check_nodes(root: yaml.Node, source: str) -> None:

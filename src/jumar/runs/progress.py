@@ -37,7 +37,10 @@ class Display:
 
     def before_and_after(self, metrics: tuple[Metrics, Metrics], samples: tuple[list[Any], list[Any]]) -> None:
         before, after = metrics
-        name = next(name for name in ("success", "accuracy", "loss", "errors") if name in after)
+        # Under a reward that is not just 1 or 0, accuracy may stay at 0 however much is learnt.
+        graded = any(each.get("reward") not in (None, each.get("accuracy")) for each in metrics)
+        names = ("success", *["reward"] * graded, "accuracy", "loss", "errors")
+        name = next(name for name in names if name in after)
         self.say(f"\nHeld-out {name}: {before.get(name, float('nan')):.3g} before, {after[name]:.3g} after")
         pairs = [
             (old, new)
