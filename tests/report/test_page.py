@@ -129,6 +129,13 @@ def test_a_held_out_answer_stands_over_the_one_before_training(job, page):
     assert page.texts(".flat span") == ["accuracysame as reward", "lralways 0.5"]
 
 
+def test_the_headline_is_the_reward_where_that_is_not_just_right_or_wrong(job, page):
+    for name, accuracy in (("accuracy", 0.5), ("reward", 0.0)):
+        folder = made_up_run(name, [{"step": 1, "reward": 0.5}])
+        folder.write("evals/step-1.json", json.dumps({"reward": 0.5, "accuracy": accuracy}))
+        assert f"Held-out {name}" in opened(job, page, name).texts(".tiles span")
+
+
 def test_preview_clips_play(job, page):
     from jumar.jobs.previews import _as_mp4
 

@@ -110,7 +110,9 @@ function headlines({ metrics, evals, facts }) {
   const between = Object.keys(metrics.values).filter((name) => name.startsWith("between/")).flatMap(values);
   const planned = typeof facts.steps === "number" && facts.steps !== done ? ` of ${whole(facts.steps)}` : "";
   found.push(["Steps", whole(done) + planned, done > 0 && `in ${duration(sum(values("seconds")) + sum(between))}`]);
-  const held = firstOf(evals, ["success", "accuracy", "loss", "reward"]), own = firstOf(metrics, ["reward", "loss"]);
+  // Under a reward that is not just 1 or 0, accuracy may stay at 0 however much is learnt.
+  const graded = column(evals, "reward")?.some((value, index) => value !== column(evals, "accuracy")?.[index]);
+  const held = firstOf(evals, ["success", graded ? "reward" : "accuracy", "loss", "reward"]), own = firstOf(metrics, ["reward", "loss"]);
   if (held) {
     const points = pointsOf(evals, held), format = formatOf(held), [step, value] = points[0];
     found.push([`Held-out ${held}`, format(points.at(-1)[1]), points.length > 1 && `from ${format(value)} at step ${whole(step)}`]);
