@@ -14,6 +14,7 @@ from jumar.runs.progress import Display
     [
         ("device=gpu", "Did you mean 'cuda'?"),  # by spelling, npu is nearer
         ("task=SFT", "Did you mean 'sft'?"),
+        ("reward=maths", "Did you mean 'math'?\n"),
         ("task=GRPO", "Did you mean 'rlvr'?"),
         ("optimizer.LR=1", "Did you mean 'optimizer.lr'?"),
         ("train.learning_rate=1", "Did you mean 'optimizer.lr'?"),
@@ -62,6 +63,11 @@ def test_the_closing_line_shows_what_the_reward_measures(capsys, after, headline
     before = dict.fromkeys(after, 0.0)
     Display(0, 1).before_and_after((before, after), ([], []))
     assert f"Held-out {headline}" in capsys.readouterr().out
+
+
+def test_pairs_given_to_sft_name_their_task(job):
+    job.recipe(task="sft", data={"train": job.rows([{"prompt": "a", "chosen": "b", "rejected": "c"}])})
+    assert "are for task: dpo" in job.train(status=2)
 
 
 def test_a_finished_run_says_so_when_it_is_run_again(job):

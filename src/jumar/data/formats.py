@@ -127,6 +127,8 @@ class Layout:
             hint = did_you_mean(column, self._row.fields).rstrip(".")
             raise RowError(f"the row has no column '{column}', which data.columns.{field} names. {hint}")
         other_task = " Rows of plain text are for task: pretrain." if self._has("text") else ""
+        if field == "completion" and self._has("chosen"):
+            other_task = " Rows with chosen and rejected are for task: dpo."
         raise RowError(
             f"the row has no {'messages or prompt' if field == 'prompt' else field}; its columns are "
             f"{', '.join(list(self._row.fields)[:20]) or 'none'}.{other_task} "

@@ -52,7 +52,8 @@ def _sentence(key: tuple[str, ...], findings: list[ErrorDetails], root: type[Bas
     if first["type"] == "missing":
         return f"{name} is required."
     if first["type"] == "value_error":
-        return f"{name}{': ' if name else ''}{first['msg'].removeprefix('Value error, ').rstrip('.')}."
+        text = first["msg"].removeprefix("Value error, ")
+        return f"{name}{': ' if name else ''}{text}{'' if text.endswith(('.', '?')) else '.'}"
     wanted = " or ".join(dict.fromkeys(map(_wanted, findings)))
     given = first["input"]
     shown = "that" if "key" in key[-1] else "null" if given is None else reprlib.repr(given)

@@ -1,10 +1,12 @@
-# RL over several turns, in an environment of your own: see environment.py.
+# Teaches a small model to repeat words, by RL over several turns in an environment of your own: see environment.py.
 task: agentic
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 env:
   name: $here/environment.py:Echo
   options: {words: 3}
+data:
+  max_length: 512  # tokens of a whole episode
 rollout:
   group_size: 8
   max_new_tokens: 6

@@ -5,6 +5,7 @@ model:
 data:
   train: $here/train.jsonl
   eval: $here/eval.jsonl
+  max_length: 512  # tokens; raise it for longer rows
 dpo:
   beta: 0.1
 train:

@@ -1,5 +1,5 @@
 def reward(response: str, row: dict) -> float:
-    """Right and short is best. `row` has every column of the data."""
+    """1 for naming the capital within six words, and less for more. `row` has every column of the data."""
     if row["capital"] not in response:
         return 0.0
-    return len(row["capital"]) / len(response)
+    return min(1.0, 6 / len(response.split()))

@@ -5,6 +5,7 @@ model:
 data:
   train: $here/train.jsonl
   eval: $here/eval.jsonl
+  max_length: 512  # tokens; raise it for longer rows
 train:
   epochs: 2
   batch_size: 4
