@@ -105,6 +105,21 @@ def test_sampled_ids_are_trained_as_sampled_through_tool_turns(agentic, monkeypa
     assert (TOKENIZER.decode(line["tokens"]) + "\n").endswith(whole[whole.index("<|im_start|>user") :])
 
 
+@needs_sandbox
+def test_the_tools_environment_asks_every_question_before_it_repeats_one(agentic):
+    def asked(run):
+        played = [line for step in (1, 2) for line in agentic.lines(f"rollouts/step-{step}.jsonl", run)]
+        return [line["messages"][0]["content"] for line in played[::2]]
+
+    questions = [f"{number} + 1?" for number in range(8)]
+    rows = agentic.rows({"prompt": question, "ground_truth": "A"} for question in questions)
+    job = ["env={name: tools}", "reward=choice", f"data.train={rows}", "train.batch_size=4", "rollout.group_size=2"]
+    for steps in (1, 2):
+        agentic.train(*job, f"train.steps={steps}")
+    agentic.train(*job, "train.steps=2", "data.shuffle=false", "output=in_order")
+    assert sorted(asked("run")) == asked("in_order") == questions != asked("run")
+
+
 def test_an_episode_that_reaches_the_context_limit_ends_cleanly(agentic):
     agentic.train("env.max_turns=50", "data.max_length=130", "rollout.group_size=8")
     dump = agentic.lines("rollouts/step-1.jsonl")

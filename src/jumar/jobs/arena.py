@@ -22,6 +22,7 @@ from jumar.rollout.problem import Problems
 from jumar.rollout.questions import Questions
 from jumar.rollout.stage import Stage
 from jumar.runs.signals import StopRequest
+from jumar.seeds import derive_seed
 from jumar.types import Alone, Request
 
 AGENTIC_STEPS = 100
@@ -72,7 +73,10 @@ class Arena:
         if not self._recipe.data.entries(split):
             return []
         with closing(Stream(split, self._recipe.data, self._encoder(1), self._recipe.seed)) as stream:
-            return [prompt.row for prompt in stream.all()]
+            rows = [prompt.row for prompt in stream.all()]
+        if split == "train" and self._recipe.data.shuffle:
+            np.random.default_rng(derive_seed(self._recipe.seed, "questions")).shuffle(rows)
+        return rows
 
     def _encoder(self, reserved: int) -> Encode:
         assert self._chat

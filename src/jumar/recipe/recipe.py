@@ -61,8 +61,9 @@ class Recipe(Section):
             raise ValueError(f"task: {self.task} needs data.train")
         if self.task == "agentic" and self.train.epochs:
             raise ValueError("task: agentic has no epochs; set train.steps")
-        mixed = [part for part in (*self.data.entries("train"), *self.data.domains.values()) if part.weight]
-        if self.task == "agentic" and len(mixed) > 1:
+        weights = [entry.weight for entry in self.data.entries("train")]
+        weights += [domain.weight for domain in self.data.domains.values()]
+        if self.task == "agentic" and sum(map(bool, weights)) > 1:
             raise ValueError("task: agentic takes all its questions alike, and can't follow weights in data")
         if self.task == "diffusion" and (self.data.streaming or self.model.chat_template):
             raise ValueError("task: diffusion has no use for data.streaming or model.chat_template")

@@ -22,10 +22,7 @@ class Levels:
     def take(self, count: int) -> list[Problem]:
         numbers = range(self._taken, self._taken + count)
         self._taken += count
-        return [
-            self._problem(self._environments.pick(n, self._seed), derive_seed(self._seed, "level", n) >> 32, False)
-            for n in numbers
-        ]
+        return list(map(self._training_problem, numbers))
 
     def held_out(self) -> list[Problem]:
         return self._held_out
@@ -35,6 +32,12 @@ class Levels:
 
     def restore(self, state: dict[str, Any]) -> None:
         self._taken = state["levels"]
+
+    def _training_problem(self, number: int) -> Problem:
+        entry = self._environments.pick(number, self._seed)
+        # Questions are asked in turn, since drawing them at random would miss a third in each pass.
+        level = number if entry.name == "tools" else derive_seed(self._seed, "level", number) >> 32
+        return self._problem(entry, level, False)
 
     def _problem(self, entry: EnvOptions, level: int, held_out: bool) -> Problem:
         origin = f"{entry.tag}, {'held-out ' * held_out}level {level}"
