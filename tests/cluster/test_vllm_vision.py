@@ -30,7 +30,8 @@ def assert_follows_the_trainer(job, family):
 
 @pytest.mark.parametrize(("family", "config"), [("qwen3_vl", {"tie": True}), ("qwen3_5_moe", {})])
 def test_an_engine_that_sleeps_sees_what_the_trainer_sees(rlvr, seeing, family, config):
-    rlvr.train(VLLM, *seeing(family, **config))
+    """Passes are short, so that prompts are cut across them, and the first after waking holds no picture."""
+    rlvr.train(VLLM, *seeing(family, **config), "rollout.vllm={max_num_batched_tokens: 96, max_num_seqs: 16}")
     assert_follows_the_trainer(rlvr, family)
 
 

@@ -49,7 +49,7 @@ class OnStations:
 
     def run(self, version: int, play: Callable[[], T]) -> T:
         """Runs `play` on the first rank, again after each lost engine, and returns its result on all."""
-        context, answers = self._context, {}
+        context, answers = self._context, dict[int, list[Completion]]()
         while True:
             try:
                 self._start_absent()

@@ -60,6 +60,9 @@ class Reinforcement(Task):
             sampler_guard(context).check_step(step, metrics.get("logprob_gap", 0.0), self._engines.renormalises)
 
     def evaluate(self) -> Evaluation:
+        playing: asyncio.Task[list[Group]] | None = None  # it outlasts a lost engine
+        samples: list[dict[str, Any]] = []  # only the first rank needs them
+
         def play_held_out() -> Metrics:
             nonlocal playing
             arena, seed = self._arena, derive_seed(self._context.recipe.seed, "eval")
@@ -67,8 +70,6 @@ class Reinforcement(Task):
             samples.extend(transcript_lines(groups := arena.stage.wait(playing)))
             return summarise(groups, pass_at_k=True)
 
-        playing: asyncio.Task[list[Group]] | None = None  # it outlasts a lost engine
-        samples: list[dict[str, Any]] = []  # only the first rank needs them
         return Evaluation(self._sampling(play_held_out), samples)
 
     def record(self, step: int) -> None:

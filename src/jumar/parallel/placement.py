@@ -115,7 +115,7 @@ def _check_ids(options: PlacementOptions, total: int) -> None:
             raise InputError(
                 f"placement.{role} names device {max(ids)}, but the job has {total}, from 0 (parallel.devices)."
             )
-        if ids and (repeated := Counter(ids).most_common(1)[0])[1] > 1:
+        if repeated := [device for device, count in Counter[int](ids).items() if count > 1]:
             raise InputError(f"placement.{role} names device {repeated[0]} twice.")
 
 

@@ -10,6 +10,7 @@ from jumar.data.chat import ChatFormat
 from jumar.data.images import data_uri
 from jumar.errors import SaveAndStop
 from jumar.recipe.rollout import RolloutOptions
+from jumar.rollout.stations.buckets import Checksum
 from jumar.types import Completion, Passage, Request, Sample, Unit
 
 # Mean absolute gaps of log-probabilities: about four times what rounding gives.
@@ -44,7 +45,7 @@ class SamplerGuard:
             prompts.append(shown)
         return [Request(tokens, new, seed, media=media) for tokens, media in prompts for seed in range(_PROBES)]
 
-    def check_weights(self, engine: int, step: int, sent: dict[str, object], held: dict[str, object]) -> None:
+    def check_weights(self, engine: int, step: int, sent: dict[str, Checksum], held: dict[str, Checksum]) -> None:
         if wrong := [part for part in sent | held if sent.get(part) != held.get(part)]:
             where = ", ".join(wrong[:4]) + (f" and {len(wrong) - 4} more" if len(wrong) > 4 else "")
             raise SaveAndStop(

@@ -74,7 +74,18 @@ def delta_rule(mixed, b, a, output, name):
             output[token] = (state @ q[at])[..., 0] * layer.head_k_dim**-0.5
 
 
+class Generator(torch.Generator):
+    """vLLM winds a generator back after a part of a prompt, which a CPU's can't do. Here it just goes on."""
+
+    def get_offset(self):
+        return 0
+
+    def set_offset(self, offset):
+        return self
+
+
 def install():
+    torch.Generator = Generator
     torch.ops.vllm.cpu_gdn_attention_core, gdn_attention._CPU_GDN_ATTENTION_OPS_REGISTERED = delta_rule, True
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.compute_slot_mapping_kernel_impl = fill_slots
