@@ -38,6 +38,7 @@ def test_a_batch_of_eight_on_three_ranks_and_a_tied_head_stays_tied(tiny, tmp_pa
     said = job.train("three", "parallel.devices=3").succeeds()
     job.assert_close("three", "one")
     assert said.out.count("step 1/4") == said.err.count("3 x cpu") == 1
+    assert "[Gloo]" not in said.out + said.err
 
     assert "lm_head.weight" not in job.weights("three")
     one, three = (AutoModelForCausalLM.from_pretrained(tmp_path / run / "model") for run in ("one", "three"))

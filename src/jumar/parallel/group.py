@@ -8,13 +8,14 @@ import torch.distributed as dist
 
 from jumar.devices.device import Device
 from jumar.errors import JumarError
-from jumar.parallel.peers import GlooPeers
+from jumar.parallel.peers import GlooPeers, quietly
 from jumar.types import Peers
 
 # Long, so that the launcher finds a hang first: a timeout names a rank that waited, not the one at fault.
 _TIMEOUT = timedelta(hours=2)
 
 
+@quietly()
 def join_group(device: Device, store: dist.Store, rank: int, size: int) -> GlooPeers:
     dist.init_process_group(device.collectives, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
     return GlooPeers()

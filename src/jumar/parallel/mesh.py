@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from jumar.devices.device import Device
 from jumar.parallel.layout import check_layout
+from jumar.parallel.peers import quietly
 from jumar.recipe.parallel import ParallelOptions
 from jumar.types import Alone, Peers
 
@@ -37,6 +38,7 @@ class Mesh:
         return self.peers.rank % self.options.sequence
 
 
+@quietly()
 def build_mesh(device: Device, peers: Peers, options: ParallelOptions) -> Mesh:
     """Collective. Sequence and expert groups are neighbouring ranks, which have the fastest links."""
     check_layout(options, peers.size)

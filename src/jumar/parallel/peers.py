@@ -1,7 +1,9 @@
 """The ranks' CPU channel."""
 
+import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -21,12 +23,30 @@ class FailedElsewhere(JumarError):
     """Stands for another rank's exception, which that rank reports itself."""
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For making groups. Under torch 2.10, gloo greets each one on every rank's standard output, and has no switch."""
+    own, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(nowhere, 1)
+        yield
+    finally:
+        os.dup2(own, 1)
+        os.close(own)
+        os.close(nowhere)
+
+
+@quietly()
+def _new_group() -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=PATIENCE)
+
+
 class GlooPeers:
     """The peers of an initialised torch.distributed, on a group of their own. Making one is a collective."""
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self.group = _new_group()
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
@@ -56,7 +76,7 @@ class Mail:
     """Messages between two ranks, at any time. One thread may send while another receives. Making one is collective."""
 
     def __init__(self) -> None:
-        self._group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._group = _new_group()
 
     def send(self, rank: int, message: Any) -> None:
         body = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
