@@ -18,7 +18,6 @@ _ELSEWHERE_CALLED = {
     "ppo": "rlvr",
     "r": "rank",
     "learning_rate": "lr",
-    "max_steps": "steps",
     "num_train_epochs": "epochs",
     "output_dir": "output",
     "num_generations": "group_size",

@@ -11,7 +11,7 @@ rollout:
   group_size: 8
   max_new_tokens: 16
 train:
-  steps: 8
+  steps: 6
   batch_size: 4
 optimizer:
   lr: 2.0e-5
