@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints/latest.txt
 # Every extra that works without an accelerator.
-EXTRAS := dev,deepspeed,gem,modelscope,ray,swanlab,wandb
+EXTRAS := bench,dev,deepspeed,gem,modelscope,ray,swanlab,wandb
 
 .PHONY: demo test setup lint format
 

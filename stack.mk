@@ -3,7 +3,8 @@
 VENV ?= .venv
 PYTHON ?= python3
 STACK := .venv-stack
-STACK_TESTS := $(wildcard tests/ascend tests/cluster tests/kernels tests/models tests/multimodal tests/parallel)
+STACK_TESTS := tests/ascend tests/cluster tests/kernels tests/models tests/multimodal tests/parallel \
+	tests/launch/test_ranks.py::test_a_batch_of_eight_on_three_ranks_and_a_tied_head_stays_tied
 
 # The tests read operator schemas from the torch-npu wheel. Installed, it would break `import torch` without CANN.
 fetch_torch_npu = rm -rf $(1)/torch-npu && $(1)/bin/pip download --quiet --no-deps --only-binary :all: \
@@ -28,4 +29,4 @@ $(STACK)/installed: pyproject.toml constraints/ascend.txt constraints/ascend-on-
 	touch $@
 
 test-stack: $(STACK)/installed
-	OMP_NUM_THREADS=1 $(STACK)/bin/python -m pytest -m "not hub" $(STACK_TESTS)
+	OMP_NUM_THREADS=1 $(STACK)/bin/python -m pytest -n 2 --dist worksteal -m "not hub" $(STACK_TESTS)

@@ -1,7 +1,9 @@
 """Rank processes over gloo that are started once, and then run one case after another."""
 
 import multiprocessing
+import os
 import pickle
+import signal
 import tempfile
 import traceback
 from functools import cache
@@ -39,6 +41,7 @@ class Ranks:
         """Each rank's result of `case(*args, **keywords)`, which must be a function at the top of a module."""
         if not self._processes:
             self._start()
+        self._signal(signal.SIGCONT)
         for pipe in self._pipes:
             pipe.send_bytes(pickle.dumps((case, args, keywords)))
         results = {}
@@ -51,6 +54,7 @@ class Ranks:
         except BaseException:
             self.close()  # the others may be inside a collective
             raise
+        self._signal(signal.SIGSTOP)  # each process group polls, and an idle pool would take a fifth of a core
         return [results[pipe] for pipe in self._pipes]
 
     def close(self):
@@ -60,6 +64,10 @@ class Ranks:
         if self._processes:
             self._folder.cleanup()
         self._processes, self._pipes = [], []
+
+    def _signal(self, number):
+        for process in self._processes:
+            os.kill(process.pid, number)
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
@@ -93,8 +101,6 @@ def _peers():
 
 
 def _serve(rank, size, store, pipe):
-    import os
-
     import torch
     import torch.distributed as dist
 

@@ -16,7 +16,7 @@ def letters(response, row):
 def constant(response, row):
     return 0.0
 
-def squared(logprobs):
+def squared(logprobs, power=2):
     return logprobs**2
 """
 

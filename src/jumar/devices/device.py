@@ -87,6 +87,9 @@ class Device(ABC):
     def dtype(self, name: str) -> torch.dtype:
         return self.default_dtype if name == "auto" else getattr(torch, name)
 
+    def dtype_name(self, name: str) -> str:
+        return str(self.dtype(name)).removeprefix("torch.")
+
     def profiler(self, trace: Path, options: ProfileOptions) -> AbstractContextManager[Any]:
         """Records what runs inside it, and writes a Chrome trace."""
         return torch.profiler.profile(

@@ -43,7 +43,7 @@ def engine_builder(context: Context) -> Callable[[bool], Callable[[], Hosted]]:
     recipe, device, rollout = context.recipe, context.mesh.device, context.recipe.rollout
     if context.site.placement.engine == "torch":
         return lambda sleeps: partial(builders.built_in, recipe, device.kind)
-    dtype = str(device.dtype(recipe.model.dtype)).removeprefix("torch.")
+    dtype = device.dtype_name(recipe.model.dtype)
     (folder := engines_folder(recipe) / "model").mkdir(parents=True, exist_ok=True)
     context.assets.save(folder, dtype)  # with the recipe's changes to config.json
     options = rollout.vllm | _vision_options(recipe, context.assets.processor)

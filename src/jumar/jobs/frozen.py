@@ -96,7 +96,7 @@ class Judges:
 
     def _stationed(self, judge: FrozenModel, options: ModelOptions, room: int) -> Sampler:
         recipe, device = self._recipe, device_kind(self._recipe.device)()
-        dtype, sees = str(device.dtype(recipe.model.dtype)).removeprefix("torch."), bool(judge.assets.processor)
+        dtype, sees = device.dtype_name(recipe.model.dtype), bool(judge.assets.processor)
         pool, _ = open_pool(recipe, self._site, "judge", device.kind, self._cleanup)
         build = judge_builder(recipe, self._site.placement, device.kind, dtype, options, sees, room)
         return self._cleanup.enter_context(closing(ResidentSampler(pool, build)))

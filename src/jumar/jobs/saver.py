@@ -62,7 +62,7 @@ class Saver:
         if self.step == self._saved_step:
             return
         context = self._context
-        dtype = str(context.mesh.device.dtype(context.recipe.model.dtype)).removeprefix("torch.")
+        dtype = context.mesh.device.dtype_name(context.recipe.model.dtype)
         manifest = {
             "recipe": public_fields(context.recipe),
             "dtype": dtype,

@@ -134,7 +134,7 @@ class _Job:
 
     def _announce(self, resumed: Checkpoint | None) -> None:
         recipe, mesh = self.context.recipe, self.context.mesh
-        dtype = str(mesh.device.dtype(recipe.model.dtype)).removeprefix("torch.")
+        dtype = mesh.device.dtype_name(recipe.model.dtype)
         tokens = self.learner.trainees["policy"].budget.micro_tokens
         where = f"{mesh.peers.size} x {mesh.device.kind}"
         log.info("%s: %s in %s on %s, %d tokens a pass.", recipe.task, recipe.model.path, dtype, where, tokens)

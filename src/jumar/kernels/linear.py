@@ -37,7 +37,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def embedding(tokens: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-    if torch.is_grad_enabled() and sums_in_place(weight):
+    sums_coarsely = weight.is_cpu and weight.dtype != torch.float32  # torch's own backward pass, that is
+    if torch.is_grad_enabled() and (sums_in_place(weight) or sums_coarsely):
         return _Embedding.apply(tokens, weight, padding)
     rows = functional.embedding(tokens, weight, padding)
     # In the layout that `linear` then wants. The residual stream keeps it.
@@ -67,17 +68,19 @@ class _Linear(torch.autograd.Function):
 class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-        ctx.call = tokens, weight, padding
+        ctx.call = tokens, weight.shape, weight if sums_in_place(weight) else None, padding
         return functional.embedding(tokens, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        tokens, weight, padding = ctx.call
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None]:
+        tokens, shape, summed, padding = ctx.call
         grad = grad if padding is None else grad * (tokens != padding)[..., None]
         tokens, grad = tokens.flatten(), grad.flatten(0, -2)
         if grad.dtype != torch.float32:
             grad = _gathered_at_one_row(tokens, grad)
-        running_gradient(weight).index_add_(0, tokens, grad)
+        if summed is None:
+            return None, grad.new_zeros(shape).index_add_(0, tokens, grad), None
+        running_gradient(summed).index_add_(0, tokens, grad)
         return None, None, None
 
 

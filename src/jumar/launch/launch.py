@@ -60,7 +60,8 @@ def launch_training(recipe: Recipe, work: Work | None = None, may_fork: bool = T
     if place.size == 1 and not recipe.launch.restarts:
         mesh = build_mesh(open_device(recipe, place.first_device + placement.trainer[0]), Alone(), recipe.parallel)
         return (work or train)(recipe, mesh, environment, Pulse(), Site(placement))
-    return supervise(recipe, place, environment, Site(placement), start_method(kind.kind) if may_fork else "spawn", work)
+    start = start_method(kind.kind) if may_fork else "spawn"
+    return supervise(recipe, place, environment, Site(placement), start, work)
 
 
 def _needs_ray(recipe: Recipe, place: Place, placement: Placement) -> bool:

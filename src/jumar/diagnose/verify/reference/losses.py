@@ -104,7 +104,8 @@ def _importance(options: CorrectionOptions, gap: Tensor) -> Tensor:
 
 def _own(reference: str, **offered: Tensor) -> Tensor:
     function = load_reference(reference)
-    return function(**{name: offered[name].float() for name in inspect.signature(function).parameters}).double()
+    wanted = offered.keys() & inspect.signature(function).parameters.keys()
+    return function(**{name: offered[name].float() for name in wanted}).double()
 
 
 def _mean(values: list[Tensor]) -> Tensor:
