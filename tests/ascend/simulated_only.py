@@ -79,5 +79,6 @@ def test_the_doctor_shows_a_wrong_kernel_among_the_right_ones(device, monkeypatc
     monkeypatch.setitem(npu_operators.STAND_INS, "npu_swiglu", lambda self, dim: self.chunk(2, dim)[0])
     findings = {finding.check: finding for finding in check_kernels()}
     assert findings.pop("swiglu").status == "fail"
-    assert len(findings) == len(EVERY) - 1
+    assert "flash-linear-attention is not installed" in findings.pop("delta_rule").detail
+    assert len(findings) == len(EVERY) - 2
     assert all(finding.status == "ok" and "ms against" in finding.detail for finding in findings.values())
