@@ -55,7 +55,9 @@ def test_a_job_whose_rank_dies_in_a_save_restarts_to_the_same_result(job):
 
 def test_bad_input_is_one_message_and_no_reason_to_restart(job):
     command = job.train("input", TWO, "launch.restarts=3", "data.max_length=8").fails(2, "data.max_length")
-    assert command.err.startswith("error: data.train") and "Restarting" not in command.err
+    *plan, message = command.err.split("\n", 2)
+    assert plan[0].startswith("A step: ") and message.startswith("error: data.train")
+    assert "Restarting" not in command.err
 
 
 def shorten_the_hang_limit(marker, heeds_silence):

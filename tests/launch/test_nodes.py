@@ -109,10 +109,9 @@ def test_torchrun_starts_the_ranks(job):
 
 
 def spawn_as_on_an_accelerator():
-    from jumar.launch import supervisor
+    from jumar.launch import launch
 
-    supervise = supervisor.supervise
-    supervisor.supervise = lambda *settings: supervise(*settings[:-1], "spawn")
+    launch.start_method = lambda kind: "spawn"
 
 
 def test_a_rank_can_start_in_a_fresh_interpreter(job):

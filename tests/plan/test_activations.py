@@ -1,5 +1,6 @@
 """The bytes that a token is planned to take, against the tensors that a real pass allocates."""
 
+import gc
 from itertools import accumulate
 
 import numpy as np
@@ -16,6 +17,7 @@ SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4, "h
 
 def peak_bytes(trainee, tokens):
     units = [(Sample(np.arange(tokens, dtype=np.int32) % 250, np.arange(tokens) > tokens - 9),)]
+    gc.collect()  # or an earlier test's tensors, freed meanwhile, would be taken off
     with torch.profiler.profile(profile_memory=True) as profile:
         trainee.accumulate(units, CrossEntropy())
     events = (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
