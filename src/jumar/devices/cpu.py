@@ -3,11 +3,18 @@ import os
 import platform
 import resource
 import sys
+from typing import Any
 
 import torch
 
 from jumar.devices.device import Device
 from jumar.devices.hardware import machine_memory, usable_memory
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def _from_c(name: str) -> Any:
+    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
 
 
 class Cpu(Device):
@@ -23,9 +30,16 @@ class Cpu(Device):
     def count(cls) -> int:
         return 1
 
+    def activate(self) -> None:
+        """Also keeps freed memory for the next step, which would otherwise take a page fault for every 4 KiB of it."""
+        super().activate()
+        if (mallopt := _from_c("mallopt")) and not any(name.startswith("MALLOC_") for name in os.environ):
+            mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # glibc's highest
+            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
     def release_threads(self) -> None:
         """OpenMP keeps a team for each thread. With more of them than cores, it sleeps after every operator."""
-        if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        if pause := _from_c("omp_pause_resource_all"):
             pause(1)
 
     def name(self) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from jumar.kernels.chains import ChainGroup, group_chains
+from jumar.kernels.cpu_flash import cpu_flash
 from jumar.kernels.examples import Examples
 from jumar.kernels.flash import CudaFlash, Gradients, NpuFlash
 from jumar.kernels.operator import Fused, Operator
@@ -111,46 +112,6 @@ class _Reference:
         return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)[0].transpose(0, 1)
 
 
-class _CpuFlash:
-    """No mask at all: a chain sees its ancestors in full and itself causally, and the two softmaxes are merged."""
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, group: ChainGroup, scale: float) -> tuple[Tensor, Tensor]:
-        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        q, k, v = _heads_first(q, k, v)
-        outs, logsumexps = [], []
-        for own, keys in group.spans():
-            (out, logsumexp), *ancestors = (
-                flash(q[:, :, own], k[:, :, part], v[:, :, part], is_causal=causal, scale=scale)
-                for part, causal in self._parts(own, keys)
-            )
-            for other, other_logsumexp in ancestors:
-                share = torch.sigmoid(other_logsumexp - logsumexp)[..., None]
-                out = torch.lerp(out.to(share.dtype), other.to(share.dtype), share).to(q.dtype)
-                logsumexp = torch.logaddexp(logsumexp, other_logsumexp)
-            outs.append(out[0].transpose(0, 1))
-            logsumexps.append(logsumexp[0].T)
-        return torch.cat(outs), torch.cat(logsumexps)
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Any, group: ChainGroup, scale: float
-    ) -> Gradients:
-        flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        result = torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)
-        grad, q, k, v, out, stats, dq, dk, dv = _heads_first(grad, q, k, v, out, stats, *result)
-        for own, keys in group.spans():
-            for part, causal in self._parts(own, keys):
-                inputs = grad[:, :, own], q[:, :, own], k[:, :, part], v[:, :, part], out[:, :, own], stats[:, :, own]
-                query_grad, dk[:, :, part], dv[:, :, part] = flash_backward(*inputs, 0.0, causal, scale=scale)
-                dq[:, :, own] += query_grad
-        return result
-
-    @staticmethod
-    def _parts(queries: slice, keys: slice) -> list[tuple[slice, bool]]:
-        branch = keys.stop - (queries.stop - queries.start)
-        ancestors = [(slice(keys.start, branch), False)] if branch > keys.start else []
-        return [(slice(branch, keys.stop), True), *ancestors]
-
-
 def _example(draw: Examples) -> tuple[Any, ...]:
     """A short trunk, a branch of it, a lone token, and the end of a long sample."""
     sizes = draw.sizes
@@ -166,7 +127,7 @@ chain_attention = Operator(
     "attention",
     _over_chains(_Reference()),
     _example,
-    cpu=Fused(_over_chains(_CpuFlash())),
+    cpu=Fused(lambda q, k, v, *rest: cpu_flash(*map(_dense_rows, (q, k, v)), *rest)),
     cuda=Fused(_over_chains(CudaFlash()), CudaFlash.accepts),
     npu=Fused(_over_chains(NpuFlash()), NpuFlash.accepts),
 )

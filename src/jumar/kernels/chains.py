@@ -1,8 +1,9 @@
 """A prefix tree as attention sees it: runs of queries, each with the keys that lead up to it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ class ChainGroup:
     keys: Tensor | slice  # a slice where nothing needs gathering
     query_ends: list[int]
     key_ends: list[int]
+    blocks: list[Any] = field(default_factory=list)  # what a kernel works out of it once, for all layers
 
     def spans(self) -> list[tuple[slice, slice]]:
         """Each chain's queries and keys, within the group."""
