@@ -26,10 +26,10 @@ def micro(*sizes, **more):
 
 PAGED, PACKED = {"continuous_batching": True}, {"packed": True}
 WORKLOADS = {
-    "rlvr-fewshot": Workload("rlvr", "rlvr-fewshot.jsonl", 2, 48, settings=micro(4, 2, 16) + micro(4, **PAGED)),
-    "rlvr-long": Workload("rlvr", "rlvr-long.jsonl", 2, 128, settings=micro(4, 2, 8, 16) + micro(4, **PAGED)),
-    "dpo": Workload("dpo", "dpo.jsonl", 4, settings=micro(2, 1, 4)),
-    "sft": Workload("sft", "sft.jsonl", 16, settings=micro(4, 2, 16, **PACKED) + micro(1, 2, 4, 16)),
+    "rlvr-fewshot": Workload("rlvr", "rlvr-fewshot.jsonl", 2, 48, settings=micro(2, 1, 4, 16) + micro(4, **PAGED)),
+    "rlvr-long": Workload("rlvr", "rlvr-long.jsonl", 2, 128, settings=micro(2, 4, 8, 16) + micro(4, **PAGED)),
+    "dpo": Workload("dpo", "dpo.jsonl", 4, settings=micro(1, 2, 4)),
+    "sft": Workload("sft", "sft.jsonl", 16, settings=micro(1, 2, 4, 16) + micro(2, 4, 16, **PACKED)),
     "multi-turn": Workload("agentic", None, 1, 12, peer="stock", settings=micro(2, 1, 4, 8)),
     "moe": Workload("sft", "sft.jsonl", 16, peer="stock", settings=micro(4, 1, 8, 16), moe=True),
 }

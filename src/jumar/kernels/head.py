@@ -14,7 +14,7 @@ from jumar.kernels.linear import running_gradient, sums_in_place
 
 _CHUNK_LOGITS = {"cpu": 1 << 22}  # stays in the cache
 _ACCELERATOR_CHUNK_LOGITS = 1 << 26
-_KEPT_LOGITS = 1 << 25  # for the backward pass, which computes the rest again
+_KEPT_LOGITS = 1 << 24  # for the backward pass, which computes the rest again
 
 
 def head_scores(

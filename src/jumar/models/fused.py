@@ -24,7 +24,7 @@ from jumar.kernels.linear import embedding, linear
 from jumar.kernels.rms_norm import rms_norm
 from jumar.kernels.rotary import rotary
 from jumar.kernels.selection import DENSE, MOE, select_kernels
-from jumar.kernels.swiglu import swiglu
+from jumar.kernels.swiglu import silu_times, swiglu
 from jumar.models.memory import recurrent_layers
 from jumar.recipe.kernels import KernelOptions
 
@@ -120,9 +120,10 @@ def _norm(module: Any, hidden_states: Tensor) -> Tensor:
 
 
 def _mlp(module: Any, x: Tensor) -> Tensor:
-    if not (swiglu.is_on(x.device.type) and _is_silu(module.act_fn)):  # The join pays only with a fused kernel.
+    if not _is_silu(module.act_fn):
         return type(module).forward(module, x)
-    return module.down_proj(swiglu(torch.cat([module.gate_proj(x), module.up_proj(x)], dim=-1)))
+    halves = module.gate_proj(x), module.up_proj(x)
+    return module.down_proj(swiglu(torch.cat(halves, dim=-1)) if swiglu.is_on(x.device.type) else silu_times(*halves))
 
 
 def _rotate(stock: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:

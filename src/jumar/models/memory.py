@@ -86,7 +86,7 @@ def footprint(config: Any, element: int) -> Footprint:
         feed_forward = experts * (4 * config.moe_intermediate_size + 2 * hidden)
         feed_forward += 4 * getattr(config, "shared_expert_intermediate_size", 0)
     else:
-        feed_forward = 4 * config.intermediate_size
+        feed_forward = 3 * config.intermediate_size
     # A norm keeps 8 bytes a number: its input in float32 and two rows in 16 bits, or two rows in float32.
     normed = 2 * hidden + (queries + keys if config.model_type.startswith("qwen3") else 0)
     block = 8 * normed + element * (2 * queries + 2 * keys + feed_forward)
