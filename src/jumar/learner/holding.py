@@ -67,7 +67,7 @@ def holding(model: Parameters, options: ParallelOptions, ranks: int, element: in
 
 def head_bytes(kind: str, logits: float = inf) -> int:
     """The vocabulary head keeps some float32 logits for its backward pass, and works on two chunks of them."""
-    return int(4 * min(logits, 1 << 25) + 8 * min(logits, 1 << (22 if kind == "cpu" else 26)))
+    return int(4 * min(logits, 1 << 24) + 8 * min(logits, 1 << (22 if kind == "cpu" else 26)))
 
 
 def local_judges(recipe: Recipe) -> list[ModelOptions]:
