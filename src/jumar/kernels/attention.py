@@ -127,7 +127,7 @@ chain_attention = Operator(
     "attention",
     _over_chains(_Reference()),
     _example,
-    cpu=Fused(lambda q, k, v, *rest: cpu_flash(*map(_dense_rows, (q, k, v)), *rest)),
+    cpu=Fused(lambda q, k, v, *rest: cpu_flash(_dense_rows(q), _dense_rows(k), _dense_rows(v), *rest)),
     cuda=Fused(_over_chains(CudaFlash()), CudaFlash.accepts),
     npu=Fused(_over_chains(NpuFlash()), NpuFlash.accepts),
 )
