@@ -46,7 +46,8 @@ def test_a_shipped_recipe_fits_the_hardware_that_it_names(job, plan, path):
 
 
 def test_qwen3_8b_on_eight_devices_worked_by_hand(plan):
-    count, planned = 8_190_735_360, plan("--hardware", "a2", "data.max_length=8192", "train.batch_size=128")
+    sizes = ["data.max_length=8192", "train.batch_size=128", "train.recompute=true"]
+    count, planned = 8_190_735_360, plan("--hardware", "a2", *sizes)
     memory, training = planned["memory"], planned["memory"]["device"]["training"]
     assert planned["parameters"] == {"policy": {"count": count, "trained": count}}
     assert [training[part] for part in ("weights", "gradients", "optimizer")] == [count // 2, count // 2, count]

@@ -99,7 +99,7 @@ def test_episodes_with_a_sample_for_each_turn(job, plan):
     assert step["samples"] == len(job.lines("rollouts/step-1.jsonl")) == 12  # a random model makes no valid move
 
 
-@pytest.mark.parametrize("megabytes, recomputes", [(168, False), (163, True)])
+@pytest.mark.parametrize("megabytes, recomputes", [(104, False), (99, True)])
 def test_automatic_sizes_are_the_runs_own(job, plan, counted, monkeypatch, megabytes, recomputes):
     monkeypatch.setattr(Cpu, "memory", lambda _: megabytes << 20)
     monkeypatch.setattr(estimate, "usable_memory", lambda *_: megabytes << 20)
@@ -113,8 +113,8 @@ def test_automatic_sizes_are_the_runs_own(job, plan, counted, monkeypatch, megab
 
 
 def test_a_judge_on_the_first_device_leaves_less_room_for_activations(job, plan, counted, monkeypatch):
-    monkeypatch.setattr(Cpu, "memory", lambda _: 176 << 20)
-    monkeypatch.setattr(estimate, "usable_memory", lambda *_: 176 << 20)
+    monkeypatch.setattr(Cpu, "memory", lambda _: 112 << 20)
+    monkeypatch.setattr(estimate, "usable_memory", lambda *_: 112 << 20)
     job.recipe(
         task="rlvr",
         reward={"name": "judge", "model": str(job.model), "prompt": "{response}"},
