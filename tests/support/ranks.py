@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import pickle
-import signal
 import tempfile
 import traceback
 from functools import cache
@@ -39,9 +38,10 @@ class Ranks:
 
     def run(self, case, *args, **keywords):
         """Each rank's result of `case(*args, **keywords)`, which must be a function at the top of a module."""
+        if not all(process.is_alive() for process in self._processes):
+            self.close()
         if not self._processes:
             self._start()
-        self._signal(signal.SIGCONT)
         for pipe in self._pipes:
             pipe.send_bytes(pickle.dumps((case, args, keywords)))
         results = {}
@@ -54,7 +54,6 @@ class Ranks:
         except BaseException:
             self.close()  # the others may be inside a collective
             raise
-        self._signal(signal.SIGSTOP)  # each process group polls, and an idle pool would take a fifth of a core
         return [results[pipe] for pipe in self._pipes]
 
     def close(self):
@@ -64,10 +63,6 @@ class Ranks:
         if self._processes:
             self._folder.cleanup()
         self._processes, self._pipes = [], []
-
-    def _signal(self, number):
-        for process in self._processes:
-            os.kill(process.pid, number)
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
