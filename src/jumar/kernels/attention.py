@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from jumar.kernels.chains import ChainGroup, group_chains
-from jumar.kernels.cpu_flash import cpu_flash
+from jumar.kernels.cpu_flash import cpu_flash, heads_first
 from jumar.kernels.examples import Examples
 from jumar.kernels.flash import CudaFlash, Gradients, NpuFlash
 from jumar.kernels.operator import Fused, Operator
@@ -71,10 +71,6 @@ def _take(x: Tensor, rows: Tensor | slice) -> Tensor:
     return x[rows] if isinstance(rows, slice) else x.index_select(0, rows)
 
 
-def _heads_first(*tensors: Tensor) -> list[Tensor]:
-    return [x.transpose(0, 1)[None] for x in tensors]
-
-
 class _Reference:
     """SDPA on a block of queries at a time, with an explicit mask: its own `is_causal` aligns top-left."""
 
@@ -108,7 +104,7 @@ class _Reference:
     def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        q, k, v = _heads_first(q, k, v)
+        q, k, v = heads_first(q, k, v)
         return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)[0].transpose(0, 1)
 
 

@@ -60,7 +60,7 @@ def _index(rows: Rows) -> slice | Tensor:
     return slice(int(rows[0]), int(rows[-1]) + 1) if in_order else torch.from_numpy(rows)
 
 
-def _heads_first(*tensors: Tensor) -> list[Tensor]:
+def heads_first(*tensors: Tensor) -> list[Tensor]:
     return [x.transpose(0, 1)[None] for x in tensors]
 
 
@@ -71,7 +71,7 @@ class _Flash(torch.autograd.Function):
         wide = torch.promote_types(q.dtype, torch.float32)
         out, stats = q.new_empty(q.shape, dtype=wide), q.new_empty(q.shape[:2], dtype=wide)
         for own, keys, causal in blocks:
-            found = flash(*_heads_first(q[own], k[keys], v[keys]), is_causal=causal, scale=scale)
+            found = flash(*heads_first(q[own], k[keys], v[keys]), is_causal=causal, scale=scale)
             part, logsumexp = (x[0].transpose(0, 1) for x in found)
             if causal:
                 out[own], stats[own] = part, logsumexp
@@ -92,7 +92,7 @@ class _Flash(torch.autograd.Function):
         copies = q.shape[1] // k.shape[1] if k.shape[1] % torch.get_num_threads() else 1
         for own, keys, causal in blocks:
             pair = (x[keys].repeat_interleave(copies, 1) if copies > 1 else x[keys] for x in (k, v))
-            inputs = _heads_first(grad[own], q[own], *pair, out[own], stats[own])
+            inputs = heads_first(grad[own], q[own], *pair, out[own], stats[own])
             query_grad, *parts = (x[0].transpose(0, 1) for x in flash_backward(*inputs, 0.0, causal, scale=scale))
             dq[own].copy_(query_grad) if causal else dq[own].add_(query_grad)
             for total, part in zip((dk, dv), parts, strict=True):
