@@ -155,8 +155,18 @@ def test_ctrl_c_saves_on_all_ranks_and_says_so_once(job):
     assert command.err.count("Press Ctrl-C again") == 1 and job.saved("ctrl-c") == ["step-2"]
 
 
-def stop_this_rank_and_hang():
+def stop_this_rank():
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_a_signal_that_comes_after_a_rank_s_work_does_not_hide_how_it_ended(job):
+    late = Fault("jumar.launch.rank:Verdict", stop_this_rank, rank=1)
+    job.train("late", TWO, faults=[Fault(STEP, stop_command, call=2), late]).fails(1, "Step 2 is saved")
+    job.train("late", TWO, faults=[late]).succeeds()
+
+
+def stop_this_rank_and_hang():
+    stop_this_rank()
     until_stopping()
     hang()
 

@@ -34,6 +34,7 @@ from jumar.parallel.peers import FailedElsewhere
 from jumar.recipe.recipe import Recipe
 from jumar.runs.log import show_log
 from jumar.runs.pulse import Pulse
+from jumar.runs.signals import StopRequest
 from jumar.types import Alone, Peers
 
 _BEAT_SECONDS = 0.5
@@ -70,7 +71,8 @@ def run_process(assignment: Assignment, launcher: Connection, launcher_id: int) 
     show_log()
     if assignment.rank:
         logging.getLogger("transformers").setLevel(logging.ERROR)  # rank 0 gives the same warnings
-    pulse, sending = Pulse(), threading.Lock()
+    # The launcher repeats its signal until a beat confirms it. A late one must not kill a rank that has already saved.
+    pulse, sending = Pulse(StopRequest(lasting=True)), threading.Lock()
 
     def tell(report: Any) -> None:
         try:

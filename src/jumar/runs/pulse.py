@@ -17,8 +17,8 @@ _DEEPEST = 40
 
 
 class Pulse:
-    def __init__(self) -> None:
-        self.stop = StopRequest()
+    def __init__(self, stop: StopRequest | None = None) -> None:
+        self.stop = stop or StopRequest()
         self._passes = self._phases = 0
         self._progress: Callable[[], int | None] = lambda: 0
         self._mark: Any = None

@@ -13,8 +13,9 @@ _ECHO_SECONDS = 0.5
 class StopRequest:
     """Turns SIGTERM and Ctrl-C into a flag, so that the run can save first. A second Ctrl-C stops it at once."""
 
-    def __init__(self, aloud: bool = True) -> None:
-        self.aloud, self.raised = aloud, False
+    def __init__(self, aloud: bool = True, lasting: bool = False) -> None:
+        """Once entered, a `lasting` one takes these signals until the process ends."""
+        self.aloud, self.raised, self._lasting = aloud, False, lasting
         self._raised_at = 0.0
         self._previous: dict[signal.Signals, Any] = {}
 
@@ -24,8 +25,9 @@ class StopRequest:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+        if not self._lasting:
+            for number, handler in self._previous.items():
+                signal.signal(number, handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if not self.raised:
