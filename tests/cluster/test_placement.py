@@ -11,6 +11,7 @@ from jumar.recipe.load import load_recipe, validate
 from jumar.rollout.stations.keeper import Posting, station_environment
 
 RECIPES = Path(__file__).parents[2] / "recipes"
+PPO = {"name": "ppo"}
 KL = {"kl": {"weight": 0.1}}
 
 
@@ -45,6 +46,12 @@ def test_the_judge_and_the_reference_have_their_own_devices_or_the_trainers():
     assert placed(placement={"trainer": "0-7", "judge": "2-3"}) == placed(placement={"trainer": "0-7"})
 
 
+def test_a_critic_with_devices_of_its_own_has_the_ranks_after_the_trainers():
+    placement = placed(placement={"critic": "0-3", "sampler": "12-15"}, algorithm=PPO)
+    assert placement.ranks == (*range(4, 12), *range(4))
+    assert placement.table()[:2] == ["trainer: devices 4-11, 8 rank(s)", "critic: devices 0-3, as rank(s) 8-11"]
+
+
 def test_a_device_is_fed_by_its_own_rank_or_by_the_nearest_in_turn():
     placement = placed(nodes=3, total=12, placement={"trainer": "0-1,4", "sampler": "1-3,5,8-10"})
     assert [placement.feeder(device) for (device,) in placement.engines] == [1, 0, 1, 2, 2, 0, 1]
@@ -67,7 +74,13 @@ def test_on_a_cpu_a_sampler_that_runs_ahead_gets_a_process_of_its_own():
         ({"placement": {"reference": "0-3"}}, "placement.reference can only name .*4-15.*algorithm.kl"),
         ({"placement": {"trainer": "0-7", "reference": "0-3"}, "algorithm": KL}, "placement.reference.*0, .*trainer"),
         ({"placement": {"judge": "14-15", "reference": 15}, "algorithm": KL}, "placement.reference.*15, .*judge"),
-        ({"placement": {"critic": "0-3"}}, "placement.critic can only name .*0-15"),
+        ({"placement": {"critic": "0-3"}}, "placement.critic can only name .*4-15.*algorithm.critic"),
+        ({"placement": {"trainer": "0-7", "critic": "6-9"}, "algorithm": PPO}, "placement.critic.*6, .*trainer"),
+        ({"placement": {"sampler": "8-15", "critic": 8}, "algorithm": PPO}, "placement.critic.*8, .*sampler"),
+        (
+            {"placement": {"critic": "14-15"}, "algorithm": PPO, "parallel": {"sequence": 7}},
+            "placement.critic has 2 device.*parallel.sequence is 7",
+        ),
         ({"placement": {"judge": 16}}, "placement.judge names device 16"),
         ({"placement": {"sampler": "8-15", "judge": 8}}, "placement.judge names device 8, which the sampler"),
         ({"task": "sft", "placement": {"judge": 3}}, "grades nothing"),

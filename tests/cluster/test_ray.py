@@ -70,7 +70,8 @@ def left_behind():
 def test_two_nodes_form_a_private_cluster_and_survive_a_killed_sampler(gated):
     """They count themselves as ROLL's nodes do."""
     meeting = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    job = ["train", "job.yaml", *SPLIT, "placement.sampler=2-3"]
+    ppo = ["algorithm.name=ppo", "parallel.devices=6", "placement.critic=2-3"]  # across the two
+    job = ["train", "job.yaml", *SPLIT, *ppo, "placement.sampler=4-5"]
     nodes = [Command(*job, environment=meeting | {"RANK": node}) for node in range(2)]
     addresses = kill_the_sampler_at_the_gate(*nodes)
     first, _ = (node.succeeds() for node in nodes)
@@ -80,6 +81,7 @@ def test_two_nodes_form_a_private_cluster_and_survive_a_killed_sampler(gated):
         and first.err.count("Engine 0 failed") == first.err.count("Engine 1 failed") == 1
     )
     assert "2 x cpu" in first.err and "step 4/4" in first.out
+    assert "critic: devices 2-3" in first.err and all(line["critic/grad_norm"] > 0 for line in gated.lines())
     assert assert_sampled_by_their_versions(gated.model, "run", 4) == {0}
 
 

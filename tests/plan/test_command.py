@@ -73,6 +73,18 @@ def test_the_roles_of_ppo_and_the_cache_of_vllm(plan):
     assert "reference" not in plan(*rl, "model.lora={rank: 8}")["parameters"]
 
 
+def test_a_critic_apart_is_sharded_over_its_own_devices(job, plan):
+    ppo = ["task=rlvr", "algorithm.name=ppo", "placement={trainer: 0-7, critic: 8-11}", "--hardware", "a2"]
+    planned = plan(*ppo)
+    device, counts = planned["memory"]["device"], {role: own["count"] for role, own in planned["parameters"].items()}
+    assert planned["roles"]["critic"] == [8, 9, 10, 11] and "critic" not in device["training"]
+    assert (device["training"]["optimizer"], device["critic"]["optimizer"]) == (counts["policy"], 2 * counts["critic"])
+    assert planned["memory"]["checkpoint"] == 12 * sum(counts.values())
+    own = 24 * counts["policy"]  # a checkpoint's copy, and what makes way for vLLM
+    assert own < planned["memory"]["host"] < own + 10 * GIB  # the critic is on another machine
+    assert plan(*ppo, "placement={trainer: 0-3, critic: 4-7}")["memory"]["host"] > own + 12 * counts["critic"]
+
+
 @pytest.mark.parametrize(
     "overrides, nearest",
     [

@@ -48,6 +48,8 @@ def _to_devices(job: Job, devices: int) -> None:
     placement = rescaled(roles, parallel.get("devices", devices), devices)
     job.put("placement", **placement)
     trainers, samplers = (len(placement.get(role) or range(devices)) for role in ("trainer", "sampler"))
+    critics = len(placement.get("critic") or range(trainers))
+    divided = gcd(trainers, critics)  # one layout serves both
     changes = [f"{role} on {len(ids)}" for role, ids in placement.items()]
 
     def shrink(block: dict[str, Any], key: str, total: int) -> None:
@@ -55,11 +57,11 @@ def _to_devices(job: Job, devices: int) -> None:
             block[key] = gcd(block[key], total)
             changes.append(f"{key} {block[key]}")
 
-    shrink(parallel, "replicas", trainers)
-    shrink(parallel, "sequence", trainers)
-    shrink(parallel, "expert", trainers // parallel.get("replicas", 1))
+    shrink(parallel, "replicas", divided)
+    shrink(parallel, "sequence", divided)
+    shrink(parallel, "expert", divided // parallel.get("replicas", 1))
     shrink(rollout, "tensor_parallel", samplers)
-    if trainers == 1 and parallel.pop("offload", False):
+    if 1 in (trainers, critics) and parallel.pop("offload", False):
         changes.append("no offloading")
     if changes or "devices" in parallel:
         layout = ", ".join(changes) or "every role on all"

@@ -12,6 +12,7 @@ from jumar.jobs.task import Context, RunContext
 from jumar.learner.backends.backend import Backend
 from jumar.learner.backends.choice import backend_class
 from jumar.learner.budget import plan_budget
+from jumar.learner.critic_apart import WithCriticApart
 from jumar.learner.holding import Holding, activation_room, holding, judge_bytes, local_judges, sampler_room
 from jumar.learner.learner import Learner
 from jumar.learner.optimizer import parameter_groups
@@ -31,11 +32,11 @@ log = logging.getLogger(__name__)
 def plan_models(context: Context, roles: frozenset[Role]) -> dict[Role, Blueprint]:
     """Checks every model against its files and the recipe, without reading its weights."""
     recipe = context.recipe
-    plans: dict[Role, Blueprint] = {"policy": _blueprint(context, "policy")}
+    plans: dict[Role, Blueprint] = {"policy": plan_model(context, "policy")}
     if "reference" in roles and not recipe.model.lora:  # with adapters, the policy without them is the reference
-        plans["reference"] = _blueprint(context, "reference")
+        plans["reference"] = plan_model(context, "reference")
     if "critic" in roles:
-        plans["critic"] = _blueprint(context, "critic")
+        plans["critic"] = plan_model(context, "critic")
     check_plan(recipe, plans["policy"])
     return plans
 
@@ -57,7 +58,10 @@ def build_learner(
     if options.share_prefixes and recipe.model.lora and recipe.model.lora.dropout and recipe.task != "diffusion":
         log.warning("Dropout gives each sample its own activations, so no prefix is shared.")
         options = options.model_copy(update={"share_prefixes": False})
-    backends = {role: _backend(recipe, mesh, plan) for role, plan in plans.items()}
+    bridge = mesh.bridge if "policy" in plans else None
+    if bridge:
+        bridge.ask("load", steps)
+    backends = {role: _backend(recipe, mesh, plan) for role, plan in plans.items() if not (bridge and role == "critic")}
     held = taken + sum(_holding(backend).on_device for backend in backends.values())
     spare = min(mesh.peers.gather(activation_room(mesh.device.kind, mesh.device.memory(), held)))
     trainees = {}
@@ -65,6 +69,9 @@ def build_learner(
         backend.model.offload = options.offload_activations
         budget = plan_budget(options, plans[role].config, mesh.device, backend.dtype.itemsize, spare)
         trainees[role] = Trainee(backend, mesh, budget, options.balance_loss if role == "policy" else 0.0)
+    if bridge:
+        bridge.answer()
+        return WithCriticApart(trainees, recipe.optimizer, steps, recipe.seed, bridge)
     return Learner(trainees, recipe.optimizer, steps, recipe.seed)
 
 
@@ -93,7 +100,7 @@ def _holding(backend: Backend) -> Holding:
 @contextmanager
 def temporary_reference(context: Context, learner: Learner) -> Iterator[None]:
     if not context.recipe.model.lora:
-        backend = _backend(context.recipe, context.mesh, _blueprint(context, "reference"))
+        backend = _backend(context.recipe, context.mesh, plan_model(context, "reference"))
         learner.trainees["reference"] = Trainee(backend, context.mesh, learner.trainees["policy"].budget)
     try:
         yield
@@ -101,7 +108,7 @@ def temporary_reference(context: Context, learner: Learner) -> Iterator[None]:
         learner.trainees.pop("reference", None)
 
 
-def _blueprint(context: Context, role: Role) -> Blueprint:
+def plan_model(context: Context, role: Role) -> Blueprint:
     recipe, config = context.recipe, context.assets.config
     options, critic = recipe.model, recipe.algorithm.critic
     if role == "critic" and critic and critic.path:

@@ -26,15 +26,20 @@ def build_parts(run: RunContext) -> Parts:
     return _video_parts(run) if run.recipe.task == "diffusion" else _language_parts(run)
 
 
-def _language_parts(run: RunContext) -> Parts:
+def language_context(run: RunContext) -> tuple[Context, dict[str, str]]:
+    """Also chooses this process's kernels, and returns their names."""
     recipe, mesh = run.recipe, run.mesh
     assets = Assets.load(locate(recipe.model), recipe.model)
     chat = ChatFormat.of(assets, recipe.data)
     assets.stop_also_at(chat.stop_tokens)
     kernels = choose_kernels(assets.config, mesh.device, mesh.device.dtype(recipe.model.dtype), recipe.kernels)
-    context = Context(**vars(run), assets=assets, chat=chat)
-    task = Reinforcement(context) if recipe.is_rl else Supervised(context)
-    return Parts(task, plan_models(context, task.objective.roles), assets, kernels)
+    return Context(**vars(run), assets=assets, chat=chat), kernels
+
+
+def _language_parts(run: RunContext) -> Parts:
+    context, kernels = language_context(run)
+    task = Reinforcement(context) if run.recipe.is_rl else Supervised(context)
+    return Parts(task, plan_models(context, task.objective.roles), context.assets, kernels)
 
 
 def _video_parts(run: RunContext) -> Parts:

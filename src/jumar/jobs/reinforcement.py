@@ -78,7 +78,8 @@ class Reinforcement(Task):
 
     def _open_arena(self) -> tuple[int | None, bool]:
         context, recipe = self._context, self._context.recipe
-        for row in context.site.placement.table() if context.site.placement.stations else ():
+        placement = context.site.placement
+        for row in placement.table() if placement.stations or placement.critics else ():
             log.info("%s", row)
         self._arena = arena = Arena(recipe, context.chat, context.stop, context.cleanup, context.site)
         sizes = recipe.train.batch_size, recipe.seed, arena.steps, recipe.rollout.max_staleness

@@ -92,6 +92,9 @@ class _Job:
             cause = str(stop).removesuffix(".") if isinstance(stop, SaveAndStop) else "Stopped by a signal"
             raise type(stop)(f"{cause}. {saved}".strip()) from None
         saver.checkpoints.wait()
+        if bridge := self.context.mesh.bridge:
+            bridge.ask("end")
+            bridge.answer()
         self.shared_log.exchange()
         self.context.mesh.peers.from_first(self._finish)
 

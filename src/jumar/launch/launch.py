@@ -40,15 +40,13 @@ def launch_training(recipe: Recipe, work: Work | None = None, may_fork: bool = T
 
     kind = device_kind(recipe.device)
     place = find_place(recipe.parallel, None if kind.kind == "cpu" else kind.count(), os.environ)
-    engine, hosts = choose_engine(recipe, kind.kind), max(place.size // place.ranks_on_host, 1)
-    placement = place_roles(recipe, kind.kind, engine, hosts, place.size)
-    check_layout(recipe.parallel, len(placement.trainer))
+    placement = place_job(recipe, kind.kind, max(place.size // place.ranks_on_host, 1), place.size, work)
     if _needs_ray(recipe, place, placement):
         from jumar.launch.ray.cluster import form_and_train
 
         return form_and_train(recipe, kind.kind, place, placement, work)
     if not place.master:
-        place = replace(place, ranks=len(placement.trainer), ranks_on_host=len(placement.trainer))
+        place = replace(place, ranks=len(placement.ranks), ranks_on_host=len(placement.ranks))
 
     from jumar.jobs.train import train
     from jumar.launch.rank import open_device
@@ -62,6 +60,12 @@ def launch_training(recipe: Recipe, work: Work | None = None, may_fork: bool = T
         return (work or train)(recipe, mesh, environment, Pulse(), Site(placement))
     start = start_method(kind.kind) if may_fork else "spawn"
     return supervise(recipe, place, environment, Site(placement), start, work)
+
+
+def place_job(recipe: Recipe, kind: str, nodes: int, total: int, work: Work | None) -> Placement:
+    placement = place_roles(recipe, kind, choose_engine(recipe, kind), nodes, total)
+    check_layout(recipe.parallel, len(placement.trainer))
+    return replace(placement, critics=()) if work else placement  # only training gives the critic's ranks orders
 
 
 def _needs_ray(recipe: Recipe, place: Place, placement: Placement) -> bool:

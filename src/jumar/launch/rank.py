@@ -21,6 +21,7 @@ import torch.distributed as dist
 from jumar.devices.device import Device
 from jumar.devices.pick import pick_device
 from jumar.errors import JumarError
+from jumar.jobs.critic import serve_critic
 from jumar.jobs.site import Site
 from jumar.jobs.train import train
 from jumar.launch.agreement import check_agreement
@@ -28,6 +29,7 @@ from jumar.launch.nodes import connect, interface_towards
 from jumar.launch.place import Place
 from jumar.launch.verdict import Verdict
 from jumar.launch.work import Work
+from jumar.parallel.bridge import Bridge
 from jumar.parallel.group import check_collective, join_group
 from jumar.parallel.mesh import build_mesh
 from jumar.parallel.peers import FailedElsewhere
@@ -55,7 +57,7 @@ class Assignment:
     @property
     def device_index(self) -> int:
         if not self.place.master:
-            return self.site.placement.trainer[self.rank]
+            return self.site.placement.ranks[self.rank]
         return self.place.first_device + self.rank - self.place.own_ranks.start
 
 
@@ -113,22 +115,35 @@ def _outcome(assignment: Assignment, pulse: Pulse) -> Verdict | None:
 
 
 def _train(assignment: Assignment, pulse: Pulse) -> None:
-    recipe, place = assignment.recipe, assignment.place
-    peers: Peers = Alone()
+    recipe = assignment.recipe
     with pulse.patient():
         _set_environment(assignment)
         device = open_device(recipe, assignment.device_index)
-        if place.size > 1:
-            file = str(assignment.meeting / "store")
-            store = connect(place, f"ranks/{assignment.attempt}") if place.master else dist.FileStore(file, place.size)
-            peers = join_group(device, store, assignment.rank, place.size)
-        if place.nodes > 1:
-            check_agreement(recipe, device, peers, reads_inputs=assignment.device_index == 0)
-    if place.size > 1:
-        check_collective(device, peers)
+        peers, bridge = _join(assignment, device)
+        if assignment.place.nodes > 1:
+            check_agreement(recipe, device, bridge.peers if bridge else peers, assignment.device_index == 0)
+    if peers.size > 1:
+        check_collective(device, peers, assignment.rank - peers.rank)
     with pulse.patient():
-        mesh = build_mesh(device, peers, recipe.parallel)
-    (assignment.work or train)(recipe, mesh, assignment.environment, pulse, assignment.site)
+        mesh = build_mesh(device, peers, recipe.parallel, bridge)
+    if bridge and bridge.is_critic:
+        serve_critic(recipe, mesh, pulse)
+    else:
+        (assignment.work or train)(recipe, mesh, assignment.environment, pulse, assignment.site)
+
+
+def _join(assignment: Assignment, device: Device) -> tuple[Peers, Bridge | None]:
+    """The trainer's ranks form one world, and any that the critic has form another."""
+    place, rank = assignment.place, assignment.rank
+    if place.size == 1:
+        return Alone(), None
+    file = str(assignment.meeting / "store")
+    store = connect(place, f"ranks/{assignment.attempt}") if place.master else dist.FileStore(file, place.size)
+    if not (critics := len(assignment.site.placement.critics)):
+        return join_group(device, store, rank, place.size), None
+    bridge = Bridge(store, rank, place.size, trainers := place.size - critics)
+    side, first, size = ("critic", trainers, critics) if bridge.is_critic else ("trainer", 0, trainers)
+    return join_group(device, dist.PrefixStore(side, store), rank - first, size) if size > 1 else Alone(), bridge
 
 
 def _set_environment(assignment: Assignment) -> None:

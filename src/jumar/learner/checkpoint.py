@@ -5,11 +5,12 @@ import os
 import pickle
 import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -24,7 +25,9 @@ from jumar.types import Alone, Peers
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-_INDEX = "tensors/.metadata"
+_INDEX = ".metadata"
+
+Part = Literal["tensors", "critic"]  # a folder that one process group writes; the second, where the critic has its own
 
 warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
 warnings.filterwarnings("ignore", message="TypedStorage is deprecated", module="torch.distributed.checkpoint")  # 2.10
@@ -59,52 +62,77 @@ class Checkpoint:
             raise Damaged(f"{self.path / bad[0]} is missing or has changed since it was written")
 
     def keys(self) -> list[str]:
-        return list(self._reader.index.state_dict_metadata)
+        return list(self._readers)
 
     def fill(self, state: State) -> None:
         """Reads this rank's part of each tensor, whatever layout wrote it."""
+        shares: dict[_Reader, State] = defaultdict(dict)
+        for key, tensor in state.items():
+            shares[self._reader(key)][key] = tensor
         with _unwrapped():
-            dcp.load(state, storage_reader=self._reader, no_dist=True)
+            for reader, share in shares.items():
+                dcp.load(share, storage_reader=reader, no_dist=True)
 
     def tensor(self, key: str) -> Tensor:
-        stored: Any = self._reader.index.state_dict_metadata[key]
-        self.fill(state := {key: torch.empty(stored.size, dtype=stored.properties.dtype)})
-        return state[key]
+        stored: Any = self._reader(key).index.state_dict_metadata[key]
+        self.fill({key: (tensor := torch.empty(stored.size, dtype=stored.properties.dtype))})
+        return tensor
+
+    def _reader(self, key: str) -> "_Reader":
+        if key not in self._readers:
+            raise InputError(f"{self.path} holds no {key}.")
+        return self._readers[key]
 
     @cached_property
-    def _reader(self) -> "_Reader":
-        return _Reader(self.path, _read_index(self.path, self.manifest["files"]))
+    def _readers(self) -> dict[str, "_Reader"]:
+        return {
+            key: reader
+            for reader in _open_parts(self.path, self.manifest["files"])
+            for key in reader.index.state_dict_metadata
+        }
 
 
-def write_checkpoint(folder: Path, state: State, manifest: dict[str, Any], peers: GlooPeers | Alone) -> None:
-    """A collective. Each rank writes its tensors and takes their checksums; the first then seals the folder."""
-    writer = _Writer(folder / "tensors", per_thread_copy_ahead=0)
-    group = peers.group if isinstance(peers, GlooPeers) else None
-    with _unwrapped():
-        dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
-    own: dict[str, int] | OSError
+def write_checkpoint(
+    folder: Path, part: Part, state: State, manifest: dict[str, Any], team: GlooPeers | Alone, everyone: Peers
+) -> None:
+    """A collective. Each rank writes its tensors to its team's part; the job's first then seals the folder."""
+    own: dict[str, int] | Exception
     try:
-        files = list(folder.glob(f"tensors/__{peers.rank}_*"))
-        if peers.rank == 0:
-            files += [folder / _INDEX, *(path for path in folder.glob("assets/**/*") if path.is_file())]
-        own = {file.relative_to(folder).as_posix(): _checksum(file) for file in sorted(files)}
-        for file in files:
-            flush_to_disk(file)
-    except OSError as error:
-        own = error
+        own = _write_part(folder, part, state, team)
+    except Exception as error:
+        if everyone is team and not isinstance(error, OSError):  # such as a lost rank, which leaves the channel unfit
+            raise
+        own = error  # the others must hear of it, or they would wait
     checksums: dict[str, int] = {}
-    for share in peers.gather(own):
-        if isinstance(share, OSError):
+    for share in everyone.gather(own):
+        if isinstance(share, Exception):
             raise share
         checksums |= share
-    peers.from_first(lambda: _seal(folder, {"format": FORMAT, **manifest, "files": checksums}))
+    everyone.from_first(lambda: _seal(folder, {"format": FORMAT, **manifest, "files": checksums}))
+
+
+def _write_part(folder: Path, part: Part, state: State, team: GlooPeers | Alone) -> dict[str, int]:
+    """Returns the checksums of this rank's files."""
+    writer = _Writer(folder / part, per_thread_copy_ahead=0)
+    group = team.group if isinstance(team, GlooPeers) else None
+    with _unwrapped():
+        dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
+    files = list(folder.glob(f"{part}/__{team.rank}_*"))
+    if team.rank == 0:
+        files.append(folder / part / _INDEX)
+        files += [path for path in folder.glob("assets/**/*") if part == "tensors" and path.is_file()]
+    checksums = {file.relative_to(folder).as_posix(): _checksum(file) for file in sorted(files)}
+    for file in files:
+        flush_to_disk(file)
+    return checksums
 
 
 def _seal(folder: Path, manifest: dict[str, Any]) -> None:
-    _read_index(folder, manifest["files"])  # a checkpoint that could not be read again must not replace one that can
+    # A checkpoint that could not be read again must not replace one that can.
+    parts = [Path(reader.path) for reader in _open_parts(folder, manifest["files"])]
     manifest = json.loads(json.dumps(manifest))
     (folder / MANIFEST).write_text(json.dumps(manifest | {"crc32": _text_checksum(manifest)}, indent=1))
-    for path in (folder / MANIFEST, folder / "tensors", folder / "assets", folder):
+    for path in (folder / MANIFEST, *parts, folder / "assets", folder):
         flush_to_disk(path)
 
 
@@ -134,25 +162,30 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _Reader(dcp.FileSystemReader):
-    def __init__(self, folder: Path, index: Metadata) -> None:
-        super().__init__(folder / "tensors")
+    def __init__(self, part: Path, index: Metadata) -> None:
+        super().__init__(part)
         self.index = index
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self.index
 
 
-def _read_index(folder: Path, checked: Collection[str]) -> Metadata:
+def _open_parts(folder: Path, checked: Collection[str]) -> list[_Reader]:
+    parts = ["tensors", "critic"] if f"critic/{_INDEX}" in checked else ["tensors"]
+    return [_Reader(folder / part, _read_index(folder / part, checked)) for part in parts]
+
+
+def _read_index(part: Path, checked: Collection[str]) -> Metadata:
     try:
-        with (folder / _INDEX).open("rb") as file:
+        with (part / _INDEX).open("rb") as file:
             index = MetadataUnpickler(file).load()
         # torch would unpickle an entry that is not a tensor.
         only_tensors = all(isinstance(entry, TensorStorageMetadata) for entry in index.state_dict_metadata.values())
-        files = {f"tensors/{place.relative_path}" for place in index.storage_data.values()}
+        files = {f"{part.name}/{place.relative_path}" for place in index.storage_data.values()}
     except (pickle.UnpicklingError, EOFError, AttributeError, TypeError, FileNotFoundError) as error:
-        raise InputError(f"{folder / _INDEX} is not a checkpoint's index: {error}.") from None
+        raise InputError(f"{part / _INDEX} is not a checkpoint's index: {error}.") from None
     if not only_tensors or not files <= set(checked):
-        raise InputError(f"{folder / _INDEX} lists something other than the tensors in the checkpoint's own files.")
+        raise InputError(f"{part / _INDEX} lists something other than the tensors in the checkpoint's own files.")
     return index
 
 

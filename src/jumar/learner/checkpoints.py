@@ -15,7 +15,7 @@ from typing import Any
 
 from jumar.errors import InputError, JumarError
 from jumar.learner.backends.backend import State
-from jumar.learner.checkpoint import Checkpoint, Damaged, flush_to_disk, write_checkpoint
+from jumar.learner.checkpoint import Checkpoint, Damaged, Part, flush_to_disk, write_checkpoint
 from jumar.parallel.mesh import Mesh
 from jumar.parallel.peers import FailedElsewhere, GlooPeers
 from jumar.types import Alone
@@ -34,6 +34,7 @@ class Checkpoints:
         self.folder, self.mesh, self.keep = folder, mesh, keep
         # The background thread has a channel of its own, since calls on one must come in the same order everywhere.
         self._writers = GlooPeers() if mesh.peers.size > 1 else Alone()
+        self._all_writers = mesh.bridge.writers if mesh.bridge else self._writers
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
 
@@ -61,13 +62,17 @@ class Checkpoints:
 
     def save(self, step: int, state: State, manifest: dict[str, Any], write_assets: Callable[[Path], None]) -> None:
         """Returns once the tensors are copied to host memory."""
-        self.wait()
-        staged = {key: tensor.detach().to("cpu", copy=True) for key, tensor in state.items()}
-        hidden = self.folder / f".step-{step}.partial"
+        staged = self._staged(state)
         # Not in the background, where the tokenizer would be in use.
-        with self._explained(step, hidden):
-            self.mesh.peers.from_first(partial(_begin, hidden, write_assets))
-        self._writing = self._thread.submit(self._write, step, staged, hidden, {"step": step, **manifest})
+        with self._explained(step):
+            self.mesh.peers.from_first(partial(_begin, self._hidden(step), write_assets))
+        self._writing = self._thread.submit(self._write, step, "tensors", staged, {"step": step, **manifest})
+        if self.mesh.bridge:
+            self.mesh.bridge.ask("save", step)
+
+    def add_to(self, step: int, state: State) -> None:
+        """On the critic's own ranks, their part of the save that the trainer's have begun."""
+        self._writing = self._thread.submit(self._write, step, "critic", self._staged(state), {})
 
     def poll(self) -> None:
         """A collective. Raises, on all ranks at once, if the save under way has failed."""
@@ -82,13 +87,20 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
-    def _write(self, step: int, state: State, hidden: Path, manifest: dict[str, Any]) -> None:
-        with self._explained(step, hidden):
-            write_checkpoint(hidden, state, manifest, self._writers)
-            self._writers.from_first(lambda: self._publish(hidden, step))
+    def _hidden(self, step: int) -> Path:
+        return self.folder / f".step-{step}.partial"
 
-    def _publish(self, hidden: Path, step: int) -> None:
-        hidden.rename(self.path(step))
+    def _staged(self, state: State) -> State:
+        self.wait()
+        return {key: tensor.detach().to("cpu", copy=True) for key, tensor in state.items()}
+
+    def _write(self, step: int, part: Part, state: State, manifest: dict[str, Any]) -> None:
+        with self._explained(step):
+            write_checkpoint(self._hidden(step), part, state, manifest, self._writers, self._all_writers)
+            self._all_writers.from_first(lambda: self._publish(step))
+
+    def _publish(self, step: int) -> None:
+        self._hidden(step).rename(self.path(step))
         flush_to_disk(self.folder)
         for old in saved_steps(self.folder)[: -self.keep]:
             try:
@@ -97,18 +109,18 @@ class Checkpoints:
                 log.warning("%s could not be deleted: %s.", old, error.strerror)
 
     @contextmanager
-    def _explained(self, step: int, hidden: Path) -> Iterator[None]:
+    def _explained(self, step: int) -> Iterator[None]:
         try:
             yield
         except FailedElsewhere:
             raise
         except Exception as error:
-            if self.mesh.peers.size > 1 and "gloo" in str(error):  # a rank is gone, which is not the disk's fault
+            if self._all_writers.size > 1 and "gloo" in str(error):  # a rank is gone, which is not the disk's fault
                 raise
             reason = (str(error) or repr(error)).splitlines()[0]
             reason = "the disk is full" if os.strerror(errno.ENOSPC) in reason else reason
-            if self.mesh.peers.rank == 0:
-                shutil.rmtree(hidden, ignore_errors=True)
+            if self._all_writers.rank == 0:
+                shutil.rmtree(self._hidden(step), ignore_errors=True)
             kept = "There is no earlier one."
             if earlier := saved_steps(self.folder):
                 kept = f"{earlier[-1]} is intact, and the same command resumes from it."

@@ -4,8 +4,10 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +29,26 @@ from jumar.types import Batch, Metrics, Unit
 log = logging.getLogger(__name__)
 
 
+class Update(NamedTuple):
+    number: int  # within its step
+    role: Role
+    objective: Objective
+    units: list[Unit]
+
+
+@dataclass
+class Updated:
+    """One model's updates of a step."""
+
+    tally: Tally = field(default_factory=Tally)
+    norms: list[float] = field(default_factory=list)
+    tokens: int = 0
+    skipped: int = 0
+
+    def metrics(self) -> Metrics:
+        return self.tally.metrics() | {"grad_norm": fmean(self.norms or [0.0])}
+
+
 class Learner:
     def __init__(self, trainees: dict[Role, Trainee], options: OptimizerOptions, steps: int | None, seed: int) -> None:
         self.trainees, self.options, self.steps, self.seed = trainees, options, steps, seed
@@ -37,41 +59,42 @@ class Learner:
 
     def step(self, batch: Batch, objective: Objective, step: int) -> Metrics:
         objective.prepare(batch, self)
-        factor = lr_factor(self.options, step, self.steps)
-        tallies: dict[Role, Tally] = defaultdict(Tally)
-        norms: dict[Role, list[float]] = defaultdict(list)
-        skipped = trained_tokens = 0
-        for update, (role, part, units) in enumerate(objective.updates(batch, step)):
-            self._seed_dropout(step, update)
-            with self.meter.phase("forward_backward"):
-                tally = self.trainees[role].accumulate(units, part)
-            finite_loss = math.isfinite(tally.metrics()["loss"])
-            with self.meter.phase("optimizer"):
-                norms[role].append(self.trainees[role].apply(factor, self.options.max_grad_norm, finite_loss))
-            tallies[role].add(tally)
-            if finite_loss and math.isfinite(norms[role][-1]):
-                self._skipped_in_a_row[role] = 0
-            else:
-                skipped += 1
-                self._seed_dropout(step, update)
-                self._explain_skip(role, part, units, step, finite_loss)
-            trained_tokens += _length(units) if role == "policy" else 0
-        if "policy" not in tallies:  # the step still reports what the policy's loss would have been
+        made = self.update([Update(number, *rest) for number, rest in enumerate(objective.updates(batch, step))], step)
+        if not (policy := made.get("policy")):  # the step still reports what the policy's loss would have been
             with self.meter.phase("score"):
-                tallies["policy"], trained_tokens = self.trainees["policy"].evaluate(batch.units, objective), 0
+                policy = Updated(self.trainees["policy"].evaluate(batch.units, objective))
 
         tokens = _length(batch.units)
-        passes = max(trained_tokens // max(tokens, 1), 1)
-        metrics = tallies["policy"].metrics() | {
-            "grad_norm": fmean(norms["policy"] or [0.0]),
-            "lr": self.options.lr * factor,
+        passes = max(policy.tokens // max(tokens, 1), 1)
+        metrics = policy.metrics() | {
+            "lr": self.options.lr * lr_factor(self.options, step, self.steps),
             "tokens": tokens,
-            "computed_tokens": tallies["policy"].computed_tokens // passes,
+            "computed_tokens": policy.tally.computed_tokens // passes,
         }
-        if "critic" in tallies:
-            critic = tallies["critic"].metrics() | {"grad_norm": fmean(norms["critic"])}
-            metrics |= {f"critic/{name}": value for name, value in critic.items()}
+        if "critic" in made:
+            metrics |= {f"critic/{name}": value for name, value in made["critic"].metrics().items()}
+        skipped = sum(updated.skipped for updated in made.values())
         return metrics | ({"skipped_updates": skipped} if skipped else {})
+
+    def update(self, updates: Sequence[Update], step: int) -> dict[Role, Updated]:
+        factor, made = lr_factor(self.options, step, self.steps), defaultdict[Role, Updated](Updated)
+        for update in updates:
+            trainee, updated = self.trainees[update.role], made[update.role]
+            self._seed_dropout(step, update)
+            with self.meter.phase("forward_backward"):
+                tally = trainee.accumulate(update.units, update.objective)
+            finite_loss = math.isfinite(tally.metrics()["loss"])
+            with self.meter.phase("optimizer"):
+                updated.norms.append(trainee.apply(factor, self.options.max_grad_norm, finite_loss))
+            updated.tally.add(tally)
+            updated.tokens += _length(update.units)
+            if finite_loss and math.isfinite(updated.norms[-1]):
+                self._skipped_in_a_row[update.role] = 0
+            else:
+                updated.skipped += 1
+                self._seed_dropout(step, update)
+                self._explain_skip(update, step, finite_loss)
+        return dict(made)
 
     def evaluate(self, batch: Batch, objective: Objective) -> Metrics:
         objective.prepare(batch, self)
@@ -97,12 +120,13 @@ class Learner:
     def _trained(self) -> list[Role]:
         return [role for role in self.trainees if role != "reference"]
 
-    def _seed_dropout(self, step: int, update: int) -> None:
+    def _seed_dropout(self, step: int, update: Update) -> None:
         """Its random state is a function of the update, so a checkpoint needs none, and a replay draws the same."""
-        rank = self.trainees["policy"].mesh.peers.rank
-        torch.manual_seed(derive_seed(self.seed, "dropout", step, rank, *[update] * bool(update)))
+        rank = self.trainees[update.role].mesh.peers.rank
+        torch.manual_seed(derive_seed(self.seed, "dropout", step, rank, *[update.number] * bool(update.number)))
 
-    def _explain_skip(self, role: Role, objective: Objective, units: Sequence[Unit], step: int, in_norm: bool) -> None:
+    def _explain_skip(self, update: Update, step: int, in_norm: bool) -> None:
+        _, role, objective, units = update
         trainee = self.trainees[role]
         with self.meter.phase("replay"):
             first = trainee.find_non_finite(units, objective)

@@ -21,8 +21,8 @@ def join_group(device: Device, store: dist.Store, rank: int, size: int) -> GlooP
     return GlooPeers()
 
 
-def check_collective(device: Device, peers: Peers) -> None:
-    """Sums one number from each rank over the devices' own links."""
+def check_collective(device: Device, peers: Peers, first: int) -> None:
+    """Sums one number from each rank over the devices' own links. `first` is the job's number for these peers' 0."""
     hosts = peers.gather(socket.gethostname())
     marks = torch.zeros(peers.size)
     marks[peers.rank] = peers.rank + 1
@@ -32,6 +32,6 @@ def check_collective(device: Device, peers: Peers) -> None:
     for rank, senders in enumerate(peers.gather(wrong)):
         if senders:
             raise JumarError(
-                f"A trial {device.collectives} all-reduce went wrong: rank {rank} on {hosts[rank]} did not get the "
-                f"number of rank {senders[0]} on {hosts[senders[0]]}. Run `jumar doctor` on both."
+                f"A trial {device.collectives} all-reduce went wrong: rank {first + rank} on {hosts[rank]} did not get "
+                f"the number of rank {first + senders[0]} on {hosts[senders[0]]}. Run `jumar doctor` on both."
             )

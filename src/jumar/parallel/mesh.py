@@ -7,6 +7,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from jumar.devices.device import Device
+from jumar.parallel.bridge import Bridge
 from jumar.parallel.layout import check_layout
 from jumar.parallel.peers import quietly
 from jumar.recipe.parallel import ParallelOptions
@@ -23,6 +24,7 @@ class Mesh:
     sequence: ProcessGroup | None = None  # the ranks that share this one's micro-batches
     weights: DeviceMesh | None = None  # (replica, shard)
     experts: DeviceMesh | None = None  # (replica, expert, shard)
+    bridge: Bridge | None = None  # where the critic has ranks of its own; the rest is then of this rank's side alone
 
     @property
     def data_size(self) -> int:
@@ -39,11 +41,11 @@ class Mesh:
 
 
 @quietly()
-def build_mesh(device: Device, peers: Peers, options: ParallelOptions) -> Mesh:
+def build_mesh(device: Device, peers: Peers, options: ParallelOptions, bridge: Bridge | None = None) -> Mesh:
     """Collective. Sequence and expert groups are neighbouring ranks, which have the fastest links."""
     check_layout(options, peers.size)
     if peers.size == 1:
-        return Mesh(device, peers, options)
+        return Mesh(device, peers, options, bridge=bridge)
     ranks = torch.arange(peers.size)
     weights = DeviceMesh(device.kind, ranks.view(options.replicas, -1), mesh_dim_names=("replica", "shard"))
     sequence = experts = None
@@ -53,4 +55,4 @@ def build_mesh(device: Device, peers: Peers, options: ParallelOptions) -> Mesh:
     if options.expert > 1:
         grid = ranks.view(options.replicas, -1, options.expert).transpose(1, 2).contiguous()
         experts = DeviceMesh(device.kind, grid, mesh_dim_names=("replica", "expert", "shard"))
-    return Mesh(device, peers, options, sequence, weights, experts)
+    return Mesh(device, peers, options, sequence, weights, experts, bridge)

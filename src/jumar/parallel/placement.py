@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Literal
 
 from jumar.errors import InputError
+from jumar.parallel.layout import check_division
 from jumar.recipe.placement import PlacementOptions
 from jumar.recipe.recipe import Recipe
 
@@ -15,12 +16,18 @@ Stationed = Literal["sampler", "judge", "reference"]  # the roles that can have 
 
 @dataclass(frozen=True)
 class Placement:
-    trainer: tuple[int, ...] = (0,)  # each rank's device
+    trainer: tuple[int, ...] = (0,)  # its ranks' devices
     engines: tuple[tuple[int, ...], ...] = ()  # each one's devices; none where the ranks sample themselves
     engine: Engine = "torch"
     per_node: int = 1
     judges: tuple[int, ...] = ()  # devices that each hold a copy; none where the role is with the trainer
     references: tuple[int, ...] = ()
+    critics: tuple[int, ...] = ()  # the devices that the critic is sharded over, unless they are the trainer's
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """Each rank's device."""
+        return self.trainer + self.critics
 
     @property
     def stations(self) -> dict[Stationed, tuple[tuple[int, ...], ...]]:
@@ -52,6 +59,9 @@ class Placement:
 
     def table(self) -> list[str]:
         rows = [f"trainer: devices {spans(self.trainer)}, {len(self.trainer)} rank(s)"]
+        if self.critics:
+            numbers = spans(tuple(range(len(self.trainer), len(self.ranks))))
+            rows.append(f"critic: devices {spans(self.critics)}, as rank(s) {numbers}")
         if self.engines:
             devices = spans(tuple(device for engine in self.engines for device in engine))
             turns = "taking turns with" if any(map(self.shares, range(len(self.engines)))) else "apart from"
@@ -75,7 +85,7 @@ def place_roles(recipe: Recipe, kind: str, engine: Engine, nodes: int, total: in
         total = max(total, highest + 1, 0 if options.trainer else len(sampler or ()) + 1)
     _check_ids(options, total)
     trainer = _trainer(options, total)
-    judges, references = _apart(recipe, trainer)
+    judges, references, critics = _apart(recipe, trainer)
     if kind == "cpu" and not sampler and recipe.is_rl and rollout.max_staleness:
         sampler, total = list(range(total, total + rollout.tensor_parallel)), total + rollout.tensor_parallel
     width = -(-total // nodes)
@@ -87,7 +97,7 @@ def place_roles(recipe: Recipe, kind: str, engine: Engine, nodes: int, total: in
         )
     in_ranks = not recipe.is_rl or (engine == "torch" and sampler == trainer)
     engines = () if in_ranks else _engines(sampler, rollout.tensor_parallel, width)
-    return Placement(tuple(trainer), engines, engine, width, judges, references)
+    return Placement(tuple(trainer), engines, engine, width, judges, references, critics)
 
 
 def place_samplers(recipe: Recipe, kind: str, engine: Engine, count: int) -> Placement:
@@ -124,24 +134,25 @@ def _trainer(options: PlacementOptions, total: int) -> list[int]:
         return sorted(options.trainer)
     if not (left := set(range(total)) - set(options.sampler or ())):
         raise InputError("placement.sampler takes every device. To share them, leave it unset; else name fewer.")
-    for ids in (options.judge, options.reference):
+    for ids in (options.judge, options.reference, options.critic):
         left = left - set(ids or ()) or left  # a role that names all that are left shares them
     return sorted(left)
 
 
-def _apart(recipe: Recipe, trainer: list[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The devices that the judge and the reference have to themselves."""
+def _apart(recipe: Recipe, trainer: list[int]) -> list[tuple[int, ...]]:
+    """The devices that the judge, the reference and the critic have to themselves."""
     options, trainers = recipe.placement, f"the trainer's devices ({spans(tuple(trainer))})"
-    if options.critic and sorted(options.critic) != trainer:
-        raise InputError(f"placement.critic can only name {trainers}, over which the critic is sharded.")
     judges = [] if set(options.judge or ()) <= set(trainer) else options.judge or []
-    references = [] if sorted(options.reference or trainer) == trainer else options.reference or []
+    references, critics = (ids if ids and sorted(ids) != trainer else [] for ids in (options.reference, options.critic))
     if judges and not recipe.is_rl:
         raise InputError(f"placement.judge is set, but task: {recipe.task} grades nothing.")
     if references and not (recipe.is_rl and recipe.algorithm.kl):
         raise InputError(f"placement.reference can only name {trainers}, unless the task is RL with algorithm.kl.")
+    if critics and not (recipe.is_rl and recipe.algorithm.critic):
+        raise InputError(f"placement.critic can only name {trainers}, unless the task is RL with algorithm.critic.")
     others = {"trainer": trainer, "sampler": options.sampler or []}
-    for role, ids, shared in (("judge", judges, "some of"), ("reference", references, "all of")):
+    for role, ids in (("judge", judges), ("reference", references), ("critic", critics)):
+        shared = "some of" if role == "judge" else "all of"
         for other, theirs in others.items():
             if both := sorted(set(ids) & set(theirs)):
                 raise InputError(
@@ -149,7 +160,12 @@ def _apart(recipe: Recipe, trainer: list[int]) -> tuple[tuple[int, ...], tuple[i
                     f"Name only devices of its own, or {shared} {trainers}."
                 )
         others[role] = ids
-    return tuple(sorted(judges)), tuple(sorted(references))
+    if critics:
+        try:
+            check_division(recipe.parallel, len(critics))
+        except InputError as error:
+            raise InputError(f"placement.critic has {len(critics)} device(s), and shares the layout. {error}") from None
+    return [tuple(sorted(ids)) for ids in (judges, references, critics)]
 
 
 def _engines(devices: list[int], size: int, per_node: int) -> tuple[tuple[int, ...], ...]:

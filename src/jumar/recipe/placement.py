@@ -36,6 +36,6 @@ class PlacementOptions(Section):
     reference: DeviceIds | None = None
     """Unset, sharded over the trainer's devices. In RL it may have devices of its own, each with a whole copy."""
     critic: DeviceIds | None = None
-    """It is sharded over the trainer's devices, and this may only name them."""
+    """Unset, sharded over the trainer's devices. On devices of its own, it learns while the policy does."""
     judge: DeviceIds | None = None
     """For a `judge` reward with no `url`. Unset, beside the first rank. Each device of its own holds a whole copy."""

@@ -52,10 +52,14 @@ class SharedLog(logging.Handler):
         finally:
             _LOGGER.handlers = handlers
 
+    def take(self) -> list[str]:
+        """The warnings since the last call."""
+        texts, self._texts = self._texts, []
+        return texts
+
     def exchange(self) -> None:
         """A collective."""
-        texts, self._texts = self._texts, []
-        first, *others = self._peers.gather(texts)
+        first, *others = self._peers.gather(self.take())
         if self._peers.rank == 0:
             for text in dict.fromkeys(text for theirs in others for text in theirs if text not in first):
                 ranks = [str(rank) for rank, theirs in enumerate(others, 1) if text in theirs]

@@ -1,7 +1,7 @@
 """The role blocks: the model, and where each role runs."""
 
 import re
-from math import ceil, gcd
+from math import ceil, gcd, lcm
 
 from jumar.compat.common import DTYPES, note_pure_bfloat16, put_dtype
 from jumar.compat.job import Job, leaves
@@ -67,9 +67,10 @@ def put_placement(job: Job, role: str) -> int:
     total = 1 + max(id for own in (trainer, *ids.values()) for id in own)
     if job.peek("actor_infer") and (ahead := job.get("async_generation_ratio", 0.0)) > 0:
         sampler = _running_ahead(job, ceil(min(ahead, 64)), trainer, sampler)
+    with_own_data = _put_layout(job, role, len(trainer))
     placement = {"trainer": trainer, "sampler": sampler if sampler != trainer else None}
     for name, own in ids.items():
-        helper = _helper(job, name)
+        helper = _helper(job, name, len(own or ()))
         if (
             helper
             and own
@@ -89,15 +90,15 @@ def put_placement(job: Job, role: str) -> int:
     if job.get(f"{role}.router_replay.mode", "disable") != "disable":
         job.refuse(f"{role}.router_replay.mode", "The nearest is train_infer_correction.is_weight.")
     per_device = job.count(f"{role}.training_args.per_device_train_batch_size", 8)
-    return (
-        per_device
-        * job.count(f"{role}.training_args.gradient_accumulation_steps", 1)
-        * _put_layout(job, role, len(trainer))
-    )
+    return per_device * job.count(f"{role}.training_args.gradient_accumulation_steps", 1) * with_own_data
 
 
-def _helper(job: Job, name: str) -> str | None:
+def _helper(job: Job, name: str, devices: int) -> str | None:
     """The role that this block may have devices of its own for."""
+    if name == "critic" and job.peek("adv_estimator") == "gae":  # it takes the trainer's layout, which must suit them
+        layout = job.fields["parallel"]
+        groups = lcm(layout.get("sequence", 1), layout.get("expert", 1) * layout.get("replicas", 1))
+        return name if devices % groups == 0 and (devices > 1 or not layout.get("offload")) else None
     if name == "reference" and job.peek("actor_infer") and "lora" not in job.fields["model"]:
         return name if any(kl_weights(job)) else None
     return "judge" if job.peek(f"{name}.judge_model_type") == "inference" and not job.is_overridden("reward") else None

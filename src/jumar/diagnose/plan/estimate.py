@@ -42,8 +42,9 @@ class Estimate:
 
     def __post_init__(self) -> None:
         job, recipe, hardware = self.job, self.job.recipe, self.job.hardware
-        self.ranks_on_host = max(Counter(map(job.placement.node, job.placement.trainer)).values())
-        self.usable = usable_memory(hardware.kind, hardware.memory, self.ranks_on_host)
+        self._ranks_by_node = Counter(map(job.placement.node, job.placement.trainer))
+        most_ranks = max(Counter(map(job.placement.node, job.placement.ranks)).values())
+        self.usable = usable_memory(hardware.kind, hardware.memory, most_ranks)
         self.holdings = {
             role: holding(model.parameters, recipe.parallel, job.ranks, job.element, job.master)
             for role, model in job.models.items()
@@ -63,11 +64,17 @@ class Estimate:
         if job.placement.references and "reference" in self.holdings:
             del self.holdings["reference"]
             self.phases["scoring"] = self._apart("reference", "reference")
+        self._critic: Estimate | None = None
+        if job.placement.critics and "critic" in self.holdings:
+            del self.holdings["critic"]
+            self._critic = Estimate(job.of_critic())
         held = sum(one.on_device for one in self.holdings.values()) + sum(self._beside.values())
         self.room = activation_room(hardware.kind, self.usable, held)
         self.phases["training"] = self._training()
         if recipe.is_rl:
             self.phases["sampling"] = self._on_engines() if job.placement.engines else self._in_ranks()
+        if self._critic:
+            self.phases["critic"] = self._critic.phases["training"]
 
     @property
     def policy(self) -> Holding:
@@ -91,13 +98,21 @@ class Estimate:
     @property
     def host(self) -> int:
         """Of the machine with the most ranks. On a CPU, this is everything."""
+        if not (critic := self._critic):
+            return self._own_host()
+        together = self._ranks_by_node.keys() & critic._ranks_by_node.keys()
+        return self._own_host() + critic.host if together else max(self._own_host(), critic.host)
+
+    def _own_host(self) -> int:
         job, train, holdings = self.job, self.job.recipe.train, self.holdings.values()
-        ranks, engines = self.ranks_on_host, sum(job.placement.node(ids[0]) == 0 for ids in job.placement.engines)
+        ranks = max(self._ranks_by_node.values())
+        engines = sum(job.placement.node(ids[0]) == 0 for ids in job.placement.engines)
         at_rest, saved = sum(one.at_rest for one in holdings), sum(one.saved for one in holdings)
         always = (ranks + engines) * _PROCESS + ranks * sum(one.offloaded for one in holdings)
         working = max(self._offloaded_activations(role) for role in self._trained())
         if job.hardware.kind == "cpu":
-            own = [phase.total for name, phase in self.phases.items() if name != "sampling" or not engines]
+            elsewhere = ("critic", "sampling") if engines else ("critic",)
+            own = [phase.total for name, phase in self.phases.items() if name not in elsewhere]
             working, idle = working + max(own) + self._heap_waste(), at_rest
             always += engines * self.phases["sampling"].total if engines else 0
         else:

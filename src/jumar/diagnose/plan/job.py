@@ -1,7 +1,7 @@
 """A recipe on some hardware: its models, and where they are."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, lcm
 from typing import NamedTuple
 
@@ -59,6 +59,12 @@ class Job:
         if not isinstance(share := vllm_memory_share(recipe, sleeps=False), int | float) or not 0 < share <= 1:
             raise InputError("rollout.vllm.gpu_memory_utilization must be a number above 0, and at most 1.")
         return cls(recipe, hardware, devices, placement, models)
+
+    def of_critic(self) -> "Job":
+        """The critic's own ranks, as a job in which it is the model that is trained."""
+        own = self.placement
+        swapped = Placement(trainer=own.critics, per_node=own.per_node, critics=own.trainer)
+        return replace(self, placement=swapped, models={"policy": self.models["critic"]})
 
     @property
     def ranks(self) -> int:

@@ -50,6 +50,8 @@ def describe(job: Job) -> Plan:
     roles = {"trainer": placement.trainer}
     if recipe.is_rl:
         roles["sampler"] = placement.trainer
+    if placement.critics:
+        roles["critic"] = placement.critics
     roles |= {role: tuple(chain(*stations)) for role, stations in placement.stations.items()}
     return {
         "format": FORMAT,

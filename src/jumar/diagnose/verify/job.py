@@ -44,6 +44,8 @@ def verify_rank(request: Request, recipe: Recipe, mesh: Mesh, environment: Any, 
         mesh.peers.from_first(lambda: cleanup.enter_context(folder.claimed("verify")))
         mesh.peers.from_first(lambda: shutil.rmtree(folder.checkpoints, ignore_errors=True))  # a killed one's
         recipe, layers = first_layers(trial_recipe(recipe, outcome.notes), request.layers, outcome.notes)
+        if set(recipe.placement.critic or ()) - set(site.placement.trainer):
+            outcome.notes.append("The critic is checked on the trainer's devices, not on those of placement.critic.")
         try:
             with _cut_layers_unmentioned():
                 _Trial(RunContext(recipe, mesh, folder, pulse, cleanup, site=site), request, outcome, layers).run()

@@ -9,13 +9,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from jumar.errors import InputError, JumarError
-from jumar.jobs.site import choose_engine
+from jumar.launch.launch import place_job
 from jumar.launch.nodes import Nodes, address_towards, is_loopback
 from jumar.launch.place import Place
 from jumar.launch.ray.node import private_settings, ray_node
 from jumar.launch.work import Work
-from jumar.parallel.layout import check_layout
-from jumar.parallel.placement import Placement, place_roles
+from jumar.parallel.placement import Placement
 from jumar.recipe.recipe import Recipe
 from jumar.runs.signals import StopRequest
 
@@ -67,8 +66,7 @@ def join_and_train(recipe: Recipe, address: str, work: Work | None) -> None:
         if kind != "cpu" and total > per_node * len(counts):
             raise InputError(f"parallel.devices is {total}, but Ray has {len(counts)} node(s) with {per_node} each.")
         nodes = min(-(-total // per_node), len(counts))
-        placement = place_roles(recipe, kind, choose_engine(recipe, kind), nodes, total)
-        check_layout(recipe.parallel, len(placement.trainer))
+        placement = place_job(recipe, kind, nodes, total, work)
         bundles = [_devices(kind, placement.per_node) or {"CPU": 1}] * nodes
         run_job(recipe.model_copy(update={"device": kind}), placement, bundles, lambda: False, work)
 

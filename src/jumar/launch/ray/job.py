@@ -43,7 +43,7 @@ def run_job(
         first = placement.node(placement.trainer[0])
         address = addresses[ray.util.placement_group_table(group)["bundles_to_node_id"][first]]
         log.info("On Ray, with %d node(s).", len(hosts))
-        oversee(recipe, Place(len(placement.trainer)), _Hosts(recipe, placement, hosts, address, stopping).start)
+        oversee(recipe, Place(len(placement.ranks)), _Hosts(recipe, placement, hosts, address, stopping).start)
     finally:
         ray.util.remove_placement_group(group)
 
@@ -73,10 +73,10 @@ class _Hosts:
         (ports,) = self._get([self._first.free_ports.remote(address, len(placement.stations))])
         desks = [Desk(address, port, secrets.token_hex()) for port in ports]
         site = Site(placement, dict(zip(placement.stations, desks, strict=True)))
-        nodes = list(map(placement.node, placement.trainer))
+        nodes = list(map(placement.node, placement.ranks))
         places = [
             Place(1, rank, len(nodes), self._master, False, placement.local(device), nodes.count(nodes[rank]))
-            for rank, device in enumerate(placement.trainer)
+            for rank, device in enumerate(placement.ranks)
         ]
         cleanup.callback(self._end)
         starts = []
