@@ -1,14 +1,12 @@
 """One trainer on one workload, in a process of its own. The result goes to `result.json` in the scratch folder."""
 
 import json
-import resource
 import sys
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 
-import psutil
 import torch
 from workloads import WORKLOADS, Workload
 
@@ -30,13 +28,6 @@ class Job:
         return [json.loads(line) for line in (self.data / self.workload.rows).read_text().splitlines()]
 
 
-def peak_bytes(device):
-    if device.kind != "cpu":
-        return torch.get_device_module(device.kind).max_memory_allocated()
-    unit = 1 if psutil.MACOS else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
 def matmul_rate(device):
     """FLOP/s of a large product, at best."""
     size = 2048 if device.kind == "cpu" else 8192
@@ -53,5 +44,6 @@ if __name__ == "__main__":
     asked = json.loads(sys.argv[1])
     device, paths = pick_device(asked["device"]), (Path(asked["data"]), Path(asked["scratch"]))
     job = Job(WORKLOADS[asked["workload"]], asked["settings"], asked["model"], *paths, asked["steps"], device)
-    result = import_module(f"with_{asked['trainer']}").run(job) | {"peak": peak_bytes(device)}
+    result = import_module(f"with_{asked['trainer']}").run(job)
+    result["peak"] = max(result.get("peak", 0), device.take_peak())
     (job.scratch / "result.json").write_text(json.dumps(result | {"rate": matmul_rate(device)}))

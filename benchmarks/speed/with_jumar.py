@@ -19,7 +19,7 @@ class Done(Exception):
 
 
 def run(job):
-    work, seconds, flops = job.workload, [], []
+    work, seconds, flops, peaks = job.workload, [], [], []
     recipe = {
         "task": work.task,
         "output": str(job.scratch / "run"),
@@ -47,6 +47,7 @@ def run(job):
         def clock(step):
             nonlocal last
             seconds.append(perf_counter() - last)
+            peaks.append(step.metrics["peak_memory_gib"] * 2**30)  # each step resets an accelerator's own count
             flops.append(matmul_flops(learner.trainees["policy"].backend.model, batches.pop(), work.task))
             last = perf_counter()
             if step.number == job.steps:
@@ -58,7 +59,7 @@ def run(job):
     real_loop, batches = loop.run, []
     with patch.object(loop, "run", clocked), suppress(Done):
         jumar.train(recipe)
-    return {"seconds": seconds, "flops": flops}
+    return {"seconds": seconds, "flops": flops, "peak": int(max(peaks))}
 
 
 def matmul_flops(model, batch, task):
