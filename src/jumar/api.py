@@ -26,12 +26,18 @@ def train(recipe: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) -
 
 
 def run(recipe: Recipe, may_fork: bool = True) -> None:
-    device_environment(recipe)  # first, since a hub's client may load torch
-    require_libraries()
-    check_trainable(recipe)
-    check_inputs(recipe)
+    prepare(recipe)
     announce(recipe)
     launch_training(recipe, may_fork=may_fork)
+
+
+def prepare(recipe: Recipe, trains: bool = True) -> None:
+    """What comes before any launch, and needs neither torch nor weights."""
+    device_environment(recipe)  # first, since a hub's client may load torch
+    require_libraries()
+    if trains:
+        check_trainable(recipe)
+    check_inputs(recipe)
 
 
 def _plain(value: Any) -> Any:

@@ -12,8 +12,8 @@ from jumar.kernels.head import head_scores
 @pytest.mark.parametrize("temperature", [0.6, 1.0])
 @pytest.mark.parametrize("entropy", [True, False])
 def test_chunks_give_the_whole_softmaxs_values_and_gradients(monkeypatch, chunk, kept, temperature, entropy):
-    monkeypatch.setattr(head, "_KEPT_LOGITS", kept)
-    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", chunk)
+    monkeypatch.setattr(head, "KEPT_LOGITS", kept)
+    monkeypatch.setattr(head, "chunk_logits", lambda kind: chunk)
     torch.manual_seed(0)
     hidden, weight = torch.randn(6, 16, requires_grad=True), torch.randn(700, 16, requires_grad=True)
     rows = torch.tensor([0, 1, 1, 1, 3, 5, 4, 2])  # a branch point has several targets, and twins have the same

@@ -13,15 +13,11 @@ def rollout(arguments: RecipeArguments) -> None:
 
 
 def sample(recipe: "Recipe") -> None:
-    from jumar.diagnose.versions import require_libraries
-    from jumar.jobs.preflight import check_inputs
-    from jumar.launch.launch import device_environment
+    from jumar.api import prepare
 
     if not recipe.is_rl:
         raise InputError(f"task: {recipe.task} samples nothing. `jumar rollout` runs rlvr and agentic recipes.")
-    device_environment(recipe)
-    require_libraries()
-    check_inputs(recipe)
+    prepare(recipe, trains=False)
 
     from jumar.jobs.rollout import roll_out
 

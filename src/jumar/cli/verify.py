@@ -21,18 +21,13 @@ def verify(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Hold a recipe's numbers against the stock model's. Exits with 1 if they differ."""
+    from jumar.api import prepare
     from jumar.diagnose.verify.command import Request, run_verify
     from jumar.diagnose.verify.findings import as_text
     from jumar.diagnose.verify.record import Record
-    from jumar.diagnose.versions import require_libraries
-    from jumar.jobs.preflight import check_inputs, check_trainable
-    from jumar.launch.launch import device_environment
 
     recipe = read_recipe(arguments)
     recipe = recipe.model_copy(update={"tracking": recipe.tracking.model_copy(update={"to": []})})
-    device_environment(recipe)  # a hub's client may load torch
-    require_libraries()
-    check_trainable(recipe)
-    check_inputs(recipe)
+    prepare(recipe)
     request = Request(layers, record, Record.read(against) if against else None)
     run_verify(recipe, request, lambda result: print(json.dumps(result) if as_json else as_text(result), flush=True))

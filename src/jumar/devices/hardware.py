@@ -9,6 +9,7 @@ import psutil
 from jumar.errors import InputError
 
 GIB = 1 << 30
+KEPT_LOGITS = 1 << 24  # by the vocabulary head for its backward pass, which computes the rest again
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SEEN_OF_NOMINAL = 0.95  # the driver keeps the rest
 
@@ -53,6 +54,11 @@ def efficient_tokens(kind: str) -> int:
 def enough_tokens(kind: str) -> int | None:
     """A CPU's matrix products are at full speed long before its memory is full."""
     return 640 if kind == "cpu" else None
+
+
+def chunk_logits(kind: str) -> int:
+    """How many the vocabulary head computes at a time. A CPU's stay in its cache."""
+    return 1 << (22 if kind == "cpu" else 26)
 
 
 def usable_memory(kind: str, total: int, ranks_on_host: int = 1) -> int:

@@ -2,17 +2,16 @@
 causally, and the softmaxes are merged. A trunk that many chains hang on is read once for all of them."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from jumar.kernels.chains import ChainGroup
-
-Rows = NDArray[np.int64]
+from jumar.kernels.chains import ChainGroup, Rows, row_index
 
 _TRUNK = 16  # the fewest keys that are worth a call of their own
 
@@ -23,11 +22,15 @@ class _Block(NamedTuple):
     causal: bool
 
 
+_index = partial(row_index, device=torch.device("cpu"))
+_worked_out: WeakKeyDictionary[ChainGroup, list[_Block]] = WeakKeyDictionary()  # once, for all layers
+
+
 def cpu_flash(q: Tensor, k: Tensor, v: Tensor, groups: list[ChainGroup], scale: float) -> Tensor:
     for group in groups:
-        if not group.blocks:
-            group.blocks.extend(_blocks(group))
-    return _Flash.apply(q, k, v, [block for group in groups for block in group.blocks], scale)
+        if group not in _worked_out:
+            _worked_out[group] = list(_blocks(group))
+    return _Flash.apply(q, k, v, [block for group in groups for block in _worked_out[group]], scale)
 
 
 def _blocks(group: ChainGroup) -> Iterator[_Block]:
@@ -53,11 +56,6 @@ def _ancestors(chains: list[tuple[slice, Rows]]) -> Iterator[_Block]:
         yield _Block(slice(run[0][0].start, run[-1][0].stop), _index(rows[:shared]), False)
         # One level deep, or a long episode's turns would each be merged once for every earlier one.
         yield from (_Block(own, _index(rest[shared:]), False) for own, rest in run if len(rest) > shared)
-
-
-def _index(rows: Rows) -> slice | Tensor:
-    in_order = (np.diff(rows) == 1).all()
-    return slice(int(rows[0]), int(rows[-1]) + 1) if in_order else torch.from_numpy(rows)
 
 
 def heads_first(*tensors: Tensor) -> list[Tensor]:

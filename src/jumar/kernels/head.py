@@ -10,25 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jumar.devices.hardware import KEPT_LOGITS, chunk_logits
 from jumar.kernels.linear import running_gradient, sums_in_place
-
-_CHUNK_LOGITS = {"cpu": 1 << 22}  # stays in the cache
-_ACCELERATOR_CHUNK_LOGITS = 1 << 26
-_KEPT_LOGITS = 1 << 24  # for the backward pass, which computes the rest again
 
 
 def head_scores(
     hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, temperature: float = 1.0, entropy: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The log-probability of each `tokens[i]` after `hidden[rows[i]]` and, if asked for, the entropy there."""
-    kept = _KEPT_LOGITS // (_width(hidden) * max(len(hidden), 1)) if torch.is_grad_enabled() and not entropy else 0
+    kept = KEPT_LOGITS // (_width(hidden) * max(len(hidden), 1)) if torch.is_grad_enabled() and not entropy else 0
     logprobs, entropies = _Head.apply(hidden, weight, rows, tokens, temperature, entropy, kept)
     return logprobs, entropies[rows] if entropy else None
 
 
 def _width(hidden: Tensor) -> int:
-    budget = _CHUNK_LOGITS.get(hidden.device.type, _ACCELERATOR_CHUNK_LOGITS)
-    return max(256, budget // max(len(hidden), 1) // 256 * 256)
+    return max(256, chunk_logits(hidden.device.type) // max(len(hidden), 1) // 256 * 256)
 
 
 def _chunks(hidden: Tensor, weight: Tensor, tokens: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:

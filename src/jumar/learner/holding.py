@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import inf
 
+from jumar.devices.hardware import KEPT_LOGITS, chunk_logits
 from jumar.models.memory import Parameters
 from jumar.recipe.model import ModelOptions
 from jumar.recipe.parallel import ParallelOptions
@@ -67,7 +68,7 @@ def holding(model: Parameters, options: ParallelOptions, ranks: int, element: in
 
 def head_bytes(kind: str, logits: float = inf) -> int:
     """The vocabulary head keeps some float32 logits for its backward pass, and works on two chunks of them."""
-    return int(4 * min(logits, 1 << 24) + 8 * min(logits, 1 << (22 if kind == "cpu" else 26)))
+    return int(4 * min(logits, KEPT_LOGITS) + 8 * min(logits, chunk_logits(kind)))
 
 
 def local_judges(recipe: Recipe) -> list[ModelOptions]:
