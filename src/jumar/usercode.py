@@ -25,6 +25,12 @@ def load_reference(reference: str) -> Any:
     return getattr(module, name)
 
 
+def fingerprint(reference: str) -> str:
+    """Of the file that it names, whatever its line ends."""
+    text = Path(reference.rpartition(":")[0]).expanduser().read_bytes()
+    return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path}: no such file (looked in {path.resolve().parent}).")

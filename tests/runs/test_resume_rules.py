@@ -55,6 +55,14 @@ def test_more_steps_and_moved_files_continue_a_finished_run(job, tiny):
     assert job.saved("longer") == ["step-4"]
 
 
+def test_a_reward_that_was_edited_is_named_once(tiny, tmp_path):
+    job, reward = Scenario(tmp_path, tiny(), "rlvr"), tmp_path / "reward.py"
+    job.train("run", "train.steps=1").succeeds()
+    reward.write_text(reward.read_text().replace("% 7", "% 5"))
+    assert "reward.py:reward has changed since step 1" in job.train("run", "train.steps=2").succeeds().err
+    assert "has changed" not in job.train("run", "train.steps=3").succeeds().err
+
+
 def test_two_runs_cannot_write_one_folder(job):
     with RunFolder(job.folder / "run").claimed("train"):
         job.train("run").fails(2, "Another run is writing", f"process {os.getpid()}")

@@ -1,5 +1,6 @@
 """When to save, what a checkpoint must hold, and how a run goes on from it."""
 
+import logging
 import time
 from functools import partial
 from typing import Any
@@ -12,7 +13,9 @@ from jumar.learner.learner import Learner
 from jumar.models.export import Saved
 from jumar.models.plan import Plan
 from jumar.recipe.load import public_fields
-from jumar.runs.resume import check_same_run
+from jumar.runs.resume import check_same_run, own_code
+
+log = logging.getLogger(__name__)
 
 
 class Saver:
@@ -21,6 +24,7 @@ class Saver:
         self.checkpoints = Checkpoints(context.folder.checkpoints, context.mesh, context.recipe.train.keep_checkpoints)
         context.cleanup.callback(self.checkpoints.wait)
         self._base = context.mesh.peers.from_first(policy.files.fingerprint)
+        self._code = context.mesh.peers.from_first(partial(own_code, context.recipe))
         self._saved_at = time.monotonic()
         self.step = self._saved_step = 0  # the last that is complete
 
@@ -42,6 +46,11 @@ class Saver:
             raise InputError(f"model.chat_template: the template is not the one that {folder.path} was trained with.")
         if task.steps is not None and saved["step"] > task.steps:
             raise InputError(f"train.steps: {folder.path} is at step {saved['step']}, past this recipe's {task.steps}.")
+        for name, before in saved.get("own_code", {}).items():
+            if self._code.get(name, before) != before:  # no refusal, since mending it is a usual reason to resume
+                log.warning(
+                    "The file of %s has changed since step %d. Later steps use it as it is now.", name, saved["step"]
+                )
         task.source.restore(saved["source"])
         task.objective.restore(saved["objective"])
         self.step = self._saved_step = saved["step"]
@@ -70,6 +79,7 @@ class Saver:
             "base_weights": self._base,
             "base_folder": str(self._policy.files.folder.resolve()),
             "chat_template": self._assets.chat_template,
+            "own_code": self._code,
             **self._position,
         }
         self.checkpoints.save(self.step, learner.state(), manifest, partial(self._assets.save, dtype=dtype))

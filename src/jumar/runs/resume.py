@@ -1,12 +1,14 @@
 """Which changes to a recipe leave it the same run."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 from jumar.errors import InputError
 from jumar.recipe.load import public_fields, validate
 from jumar.recipe.recipe import Recipe
+from jumar.usercode import fingerprint, is_reference
 
 # Speed, memory, length and reporting. Files may move, since their contents are compared instead.
 FREE_KEYS = (
@@ -38,6 +40,16 @@ def check_same_run(saved: dict[str, Any], recipe: Recipe) -> None:
         )
 
 
+def own_code(recipe: Recipe) -> dict[str, str]:
+    """A fingerprint for each reward, environment and objective that is a file of the user's."""
+    named = (value for key, value in settings(recipe, ()).items() if _matches(key, ("objective", "reward", "env")))
+    found = {}
+    for reference in (name for name in named if isinstance(name, str) and is_reference(name)):
+        with suppress(OSError):  # only one that is loaded has to exist
+            found[reference] = fingerprint(reference)
+    return found
+
+
 def settings(recipe: Recipe, without: Sequence[str]) -> dict[str, Any]:
     """Every value by its dotted key, except the keys and blocks that match a pattern."""
     fields = public_fields(recipe)
@@ -45,11 +57,11 @@ def settings(recipe: Recipe, without: Sequence[str]) -> dict[str, Any]:
         "train": [entry.model_dump() for entry in recipe.data.entries("train")],
         "eval": [entry.model_dump() for entry in recipe.data.entries("eval")],
     }
-    return {
-        key: value
-        for key, value in _leaves(fields)
-        if not any(fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*") for pattern in without)
-    }
+    return {key: value for key, value in _leaves(fields) if not _matches(key, without)}
+
+
+def _matches(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*") for pattern in patterns)
 
 
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
