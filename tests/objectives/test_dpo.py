@@ -23,8 +23,8 @@ def test_loss_gradients_and_metrics_are_a_plain_computations(tiny, options, trai
     policy, reference = map(oracle.stock_model, folders.values())
 
     def gain(sample):
-        own, frozen = (oracle.logprobs(model, sample.tokens, sample.trained).sum() for model in (policy, reference))
-        return own - frozen.detach()
+        own, frozen = (oracle.logprobs(model, sample.tokens, sample.trained) for model in (policy, reference))
+        return (own.double() - frozen.detach()).sum()  # the difference of two float32 sums would lose two digits
 
     o = DpoOptions(**options)
     gaps = torch.stack([gain(chosen) - gain(rejected) for chosen, rejected in pairs()])
