@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 Shapes = dict[str, tuple[int, ...]]
 
+_BACKWARD_SHARE = 0.4  # of what a Wan block or a delta rule keeps, what its backward pass adds
 _BLOCK = re.compile(r"(^|.*\.)(layers|blocks)\.\d+\.")
 
 
@@ -77,16 +78,18 @@ def footprint(config: Any, element: int) -> Footprint:
     if config.model_type == "wan":
         # Its layer norms, gates and query and key norms keep about 10 float32 rows between them.
         block = (10 * 4 + 11 * element) * config.width + 2 * element * config.ffn_dim
-        return _of_blocks(config.num_layers * block, config.num_layers * config.width * element, block, kv_cache=0)
+        checkpoints = config.num_layers * config.width * element
+        return _of_blocks(config.num_layers * block, checkpoints, block, int(_BACKWARD_SHARE * block), kv_cache=0)
     tower, config = getattr(config, "vision_config", None), config.get_text_config()
     hidden, layers = config.hidden_size, config.num_hidden_layers
     queries = config.num_attention_heads * head_size(config)
     keys = config.num_key_value_heads * head_size(config)
     if experts := getattr(config, "num_experts_per_tok", 0):
-        feed_forward = experts * (4 * config.moe_intermediate_size + 2 * hidden)
-        feed_forward += 4 * getattr(config, "shared_expert_intermediate_size", 0)
+        inner = experts * config.moe_intermediate_size + getattr(config, "shared_expert_intermediate_size", 0)
+        feed_forward = 4 * inner + experts * 2 * hidden
     else:
-        feed_forward = 3 * config.intermediate_size
+        inner = config.intermediate_size
+        feed_forward = 3 * inner
     # A norm keeps 8 bytes a number: its input in float32 and two rows in 16 bits, or two rows in float32.
     normed = 2 * hidden + (queries + keys if config.model_type.startswith("qwen3") else 0)
     block = 8 * normed + element * (2 * queries + 2 * keys + feed_forward)
@@ -98,11 +101,12 @@ def footprint(config: Any, element: int) -> Footprint:
     # A vision tower's blocks are always recomputed, and any token may be a picture's.
     seen = tower.spatial_merge_size**2 * tower.depth * tower.hidden_size * element if tower else 0
     kv_cache = 2 * max(layers - recurrent, 1) * keys * element
-    return _of_blocks(
-        layers * block + recurrent * rule + seen, layers * hidden * element + seen, block + rule, kv_cache
-    )
+    # At its fullest, a backward pass holds the gradients of the gate, of the up projection and of their product.
+    backward = 3 * inner * element + int(_BACKWARD_SHARE * rule)
+    kept = layers * block + recurrent * rule + seen
+    return _of_blocks(kept, layers * hidden * element + seen, block + rule, backward, kv_cache)
 
 
-def _of_blocks(kept: int, checkpoints: int, largest: int, kv_cache: int) -> Footprint:
-    backward = int(0.4 * largest)  # what a block's backward pass adds to it
+def _of_blocks(kept: int, checkpoints: int, largest: int, backward: int, kv_cache: int) -> Footprint:
+    """`backward` is what a block's backward pass adds to it."""
     return Footprint(kept + backward, checkpoints + largest + backward, largest + backward, kv_cache)
