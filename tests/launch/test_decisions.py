@@ -1,4 +1,7 @@
-"""The launcher's decisions, which need no processes."""
+"""The launcher's decisions, and the beats that it takes them from."""
+
+import subprocess
+import sys
 
 import pytest
 
@@ -46,6 +49,25 @@ def test_a_command_finds_its_ranks(devices, accelerators, environ, ranks, size):
 def test_variables_that_cannot_work_are_refused(devices, environ, words):
     with pytest.raises(InputError, match=words):
         find_place(ParallelOptions(devices=devices), 8, environ)
+
+
+_LITTERED_BEATS = """
+import gc, threading
+from jumar.runs.pulse import Pulse
+
+pulse = Pulse()
+for beat in range(200):
+    gc.collect(0)
+    (cycle := [threading.local()]).append(cycle)
+    del cycle
+    gc.set_threshold(1 + beat % 20)
+    pulse.reading()
+    gc.set_threshold(700)
+"""
+
+
+def test_a_beat_outlives_a_garbage_collection_at_any_moment():
+    subprocess.run([sys.executable, "-c", _LITTERED_BEATS], check=True, timeout=300)
 
 
 def verdict(*states):

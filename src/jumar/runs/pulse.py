@@ -1,5 +1,6 @@
 """What a rank shows of its progress, so that the launcher can tell slow from stuck."""
 
+import gc
 import sys
 import threading
 import time
@@ -47,7 +48,8 @@ class Pulse:
 
     def reading(self) -> dict[str, Any]:
         """Taken from another thread."""
-        places = _stack()
+        with _collector_paused():
+            places = _stack()
         waiting = next((file for file, _, _ in places if file.startswith(_PACKAGE)), None) == peers.__file__
         progress, now = self._progress(), time.monotonic()
         if (mark := (self._passes, self._phases, progress, waiting)) != self._mark or (
@@ -61,6 +63,18 @@ class Pulse:
             "passes": self._passes,
             "stack": [f"{file}:{line} in {name}" for file, line, name in reversed(places[:_DEEPEST])],
         }
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """In Python 3.11, a collection that starts inside `sys._current_frames` can deadlock the process."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _stack() -> list[tuple[str, int, str]]:
