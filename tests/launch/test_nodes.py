@@ -94,17 +94,18 @@ def test_a_collective_that_gives_a_wrong_sum_is_found_first(job):
         node.fails(1, "all-reduce went wrong: rank 1 on ")
 
 
-def become_torchrun():
+def become_torchrun(port):
     # The command's own arguments follow torchrun's.
     from jumar import cli
 
-    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--nproc-per-node=2"]
+    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={port}", "--nproc-per-node=2"]
     python = [sys.executable, "-m", "torch.distributed.run", *rendezvous, "-m", "jumar"]
     cli.main = lambda: os.execv(sys.executable, [*python, *sys.argv[1:]])
 
 
 def test_torchrun_starts_the_ranks(job):
-    assert job.train("torchrun", prepare=become_torchrun).succeeds().out.count("step 1/3") == 1
+    command = job.train("torchrun", prepare=partial(become_torchrun, free_port()))
+    assert command.succeeds().out.count("step 1/3") == 1
     job.assert_close("torchrun", "alone")
 
 

@@ -4,11 +4,10 @@ import json
 import os
 import pkgutil
 import signal
-import socket
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -20,6 +19,7 @@ from tests.support import ranks
 
 PATIENCE = 600  # seconds; only a fault takes this long
 
+_PORTS = ExitStack()
 _PRELOADED = [
     "jumar.cli",
     "jumar.launch.supervisor",
@@ -152,8 +152,10 @@ def _main(arguments, faults, environment, prepare, files):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """It stays reserved, or another test's ranks could draw it before its server starts."""
+    from jumar.launch.nodes import reserved_port
+
+    return _PORTS.enter_context(reserved_port("127.0.0.1"))
 
 
 def lines(path):

@@ -5,11 +5,12 @@ import json
 import logging
 import os
 import socket
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -151,6 +152,18 @@ def listen(address: str, port: int) -> int:
         return socket.create_server(("", port), family=family, backlog=4096, dualstack_ipv6=both).detach()
     except OSError as error:
         raise InputError(f"Node 0 can't listen on port {port}: {error.strerror}. Set another MASTER_PORT.") from None
+
+
+@contextmanager
+def reserved_port(address: str) -> Iterator[int]:
+    """Linux then gives it to nobody who asks for any port, as gloo does, but lets a server name it."""
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((address, 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":
+            holder.close()
+        yield port
 
 
 def is_loopback(address: str) -> bool:

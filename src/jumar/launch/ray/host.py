@@ -32,6 +32,7 @@ class Host:
         self._work = pickle.loads(work)
         self._ranks: dict[int, Any] = {}
         self._keepers: list[Keeper] = []
+        self._reserved = ExitStack()
         self._folder = tempfile.TemporaryDirectory(prefix="jumar-")
         paths = [Path(self._folder.name, name) for name in ("out", "err")]
         for descriptor, path in enumerate(paths, 1):
@@ -48,11 +49,11 @@ class Host:
             self._store = connect(Place(master=(address, port)), "", listener.detach())
         return port
 
-    def free_ports(self, address: str, count: int) -> list[int]:
-        from jumar.rollout.stations.publisher import listen
+    def reserve_ports(self, address: str, count: int) -> list[int]:
+        """For the first rank to listen on."""
+        from jumar.launch.nodes import reserved_port
 
-        with ExitStack() as held:
-            return [held.enter_context(listen(address)).getsockname()[1] for _ in range(count)]
+        return [self._reserved.enter_context(reserved_port(address)) for _ in range(count)]
 
     def start(
         self,
@@ -90,3 +91,4 @@ class Host:
         for process in self._ranks.values():
             process.join()
         self._ranks, self._keepers = {}, []
+        self._reserved.close()

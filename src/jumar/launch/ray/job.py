@@ -70,7 +70,7 @@ class _Hosts:
 
     def start(self, attempt: int, cleanup: ExitStack) -> tuple[Sequence[Rank], Callable[[float], None]]:
         placement, address = self._placement, self._master[0]
-        (ports,) = self._get([self._first.free_ports.remote(address, len(placement.stations))])
+        (ports,) = self._get([self._first.reserve_ports.remote(address, len(placement.stations))])
         desks = [Desk(address, port, secrets.token_hex()) for port in ports]
         site = Site(placement, dict(zip(placement.stations, desks, strict=True)))
         nodes = list(map(placement.node, placement.ranks))
