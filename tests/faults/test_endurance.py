@@ -12,11 +12,16 @@ from jumar.learner.checkpoints import Checkpoints
 def test_open_files_threads_processes_and_objects_stay_flat_in_rl(job, monkeypatch):
     counts, step, save = {}, Reporter.step, Checkpoints.save
 
+    earlier = set(psutil.Process().children())  # such as a browser, which starts processes of its own
+
+    def started():
+        return [one for child in set(psutil.Process().children()) - earlier for one in (child, *child.children(True))]
+
     def counting(reporter, number, metrics):
         if number in (9, 33):  # at the same point between saves and evaluations
             gc.collect()
             own = psutil.Process()
-            counts[number] = own.num_fds(), threading.active_count(), len(own.children(True)), len(gc.get_objects())
+            counts[number] = own.num_fds(), threading.active_count(), len(started()), len(gc.get_objects())
         step(reporter, number, metrics)
 
     monkeypatch.setattr(Reporter, "step", counting)

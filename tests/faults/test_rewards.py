@@ -16,11 +16,12 @@ def kill_graders(recursive):
     """The workers; with `recursive`, also the process that makes them."""
     (nursery,) = (child for child in psutil.Process().children() if "nursery" in " ".join(child.cmdline()))
     victims = nursery.children() + [nursery] * recursive
+    held = nursery.num_fds()
     assert victims
     for process in victims:
         os.kill(process.pid, signal.SIGKILL)
-    # A worker has no id once its end has been reported.
-    eventually(lambda: all(is_gone(one.pid) if recursive else not psutil.pid_exists(one.pid) for one in victims))
+    eventually(lambda: all(is_gone(one.pid) for one in victims))
+    eventually(lambda: recursive or nursery.num_fds() <= held - len(victims))  # it reports an end, and closes the link
 
 
 def kill_workers():
