@@ -99,5 +99,11 @@ def test_a_lost_connection_is_never_put_before_its_cause():
     assert verdict(echo, cause).message == "Rank 1 on host failed: RuntimeError: out of memory"
 
 
+def test_after_an_orderly_failure_a_rank_has_time_to_close_its_trackers():
+    stopped = {"ended": 30.0, "outcome": Verdict(1, "Stopped.")}
+    assert verdict({"closing": True}, stopped) is None
+    assert verdict({}, stopped) and verdict({"closing": True}, stopped | {"ended": 121.0})
+
+
 def test_a_rank_that_exits_without_a_word_has_not_succeeded():
     assert verdict({"ended": 1.0, "outcome": Verdict(0)}, {"ended": 1.0, "exit_code": 0}).status == 1

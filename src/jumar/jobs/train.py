@@ -52,7 +52,10 @@ def train(
             )
         # Until now a signal has cost no work. From here it waits, also while the job is closed.
         signals.enter_context(pulse.stop)
-        job.run()
+        try:
+            job.run()
+        finally:
+            pulse.closing = True
 
 
 class _Job:

@@ -9,6 +9,7 @@ from jumar.errors import JumarError
 
 # The first failure is seldom the only one. Its cause gets this many seconds to show itself.
 SETTLE, SETTLE_AN_ECHO = 3.0, 15.0
+CLOSE = 120.0  # after an orderly failure, for a rank that still writes the report or ends a tracker's upload
 STOPPED = "Stopped by a signal. The same command goes on from the last checkpoint."
 _LOST_A_PEER = re.compile(r"Connection (closed|reset|refused)|Broken pipe|remote process exited|Socket closed")
 
@@ -34,6 +35,7 @@ class RankState:
     stalled: float = 0.0  # since it last made progress, unless its work may take any time
     waiting: bool = False  # for its peers, on the CPU channel
     stopping: bool = False
+    closing: bool = False
     passes: int = 0
     stack: list[str] = field(default_factory=list)
     ended: float | None = None
@@ -51,7 +53,10 @@ def judge(ranks: list[RankState], hang_seconds: float) -> Verdict | None:
     if not failed:
         return _hang(running, hang_seconds) if running else Verdict(0)
     first = failed[0]
-    if running and max(rank.ended or 0.0 for rank in failed) < (SETTLE_AN_ECHO if _is_echo(first) else SETTLE):
+    patience = SETTLE_AN_ECHO if _is_echo(first) else SETTLE
+    if first.outcome and not first.outcome.crash and any(rank.closing for rank in running):
+        patience = CLOSE
+    if running and max(rank.ended or 0.0 for rank in failed) < patience:
         return None
     if _is_echo(first) and (lost := [rank for rank in running if rank.silent > SETTLE_AN_ECHO - SETTLE]):
         return Verdict(1, f"{lost[0]} is lost: its node stopped answering, and its connections closed.", crash=True)

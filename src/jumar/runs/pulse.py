@@ -20,6 +20,7 @@ _DEEPEST = 40
 class Pulse:
     def __init__(self, stop: StopRequest | None = None) -> None:
         self.stop = stop or StopRequest()
+        self.closing = False  # the job is over, and its files and trackers are being closed
         self._passes = self._phases = 0
         self._progress: Callable[[], int | None] = lambda: 0
         self._mark: Any = None
@@ -60,6 +61,7 @@ class Pulse:
             "stalled": now - self._marked_at,
             "waiting": waiting,
             "stopping": self.stop.raised,
+            "closing": self.closing,
             "passes": self._passes,
             "stack": [f"{file}:{line} in {name}" for file, line, name in reversed(places[:_DEEPEST])],
         }
