@@ -21,6 +21,10 @@ class EpisodeError(JumarError):
     """A grader or an environment failed. That costs one episode, and is not the model's failure."""
 
 
+class Diverged(JumarError):
+    """Update after update was not finite. All of a model's ranks raise it together."""
+
+
 class Interrupted(JumarError):
     """A signal asked the run to stop."""
 

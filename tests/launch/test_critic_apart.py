@@ -4,15 +4,17 @@ import errno
 import json
 import os
 import shutil
+import time
 from functools import partial
 
 import pytest
 import torch
 
+from jumar.launch.verdict import SETTLE
 from jumar.learner.checkpoint import Checkpoint
-from tests.support.commands import Command, Fault, die, stop_command
+from tests.support.commands import Command, Fault, die, explode, stop_command
 from tests.support.isolation import eventually
-from tests.support.scenarios import BACKWARD, STEP, Scenario
+from tests.support.scenarios import BACKWARD, STEP, WRITING, Scenario
 
 PPO = {"name": "ppo", "kl": {"weight": 0.1}, "minibatches": 2, "critic": {"warmup_steps": 1, "lr": 3e-3}}
 APART = "placement={trainer: 0, critic: 1}"
@@ -79,22 +81,47 @@ def test_a_checkpoint_is_whole_only_with_the_critic_s_part(job):
     assert_same_run(job, "parts")
 
 
+def write_once_told(marker):
+    eventually(marker.exists)
+    time.sleep(SETTLE + 1)
+
+
+def tell_and_explode(marker):
+    marker.touch()
+    explode()
+
+
+def test_a_failure_on_its_ranks_lets_the_save_under_way_finish(job):
+    marker = job.folder / "exploding"
+    faults = [
+        Fault(WRITING, partial(write_once_told, marker)),
+        Fault(BACKWARD, partial(tell_and_explode, marker), call=3, rank=1),
+    ]
+    assert "Rank 1 on " in job.train("exploded", APART, faults=faults).wait().err
+    assert job.saved("exploded") == ["step-1"]
+
+
 def spoil_the_critic():
-    from jumar.objectives.value import ValueRegression
+    """On its second rank, in training passes."""
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
-    terms = ValueRegression.terms
+    call = Qwen3MLP._call_impl
 
-    def spoilt(*arguments):
-        return {name: term._replace(total=term.total * torch.nan) for name, term in terms(*arguments).items()}
+    def spoilt(module, *arguments):
+        if os.environ["RANK"] == "2" and not module._forward_hooks.get("spoil"):
+            module._forward_hooks["spoil"] = lambda _, __, out: out * torch.nan if module.training else None
+            module._forward_hooks.move_to_end("spoil", last=False)
+        return call(module, *arguments)
 
-    ValueRegression.terms = spoilt
+    Qwen3MLP._call_impl = spoilt
 
 
 def test_its_skipped_updates_reach_the_log_and_stop_the_run(job):
-    command = job.train("spoilt", APART, "optimizer.max_skipped=3", prepare=spoil_the_critic)
-    command.fails(1, "Rank 1 on ", "3 updates in a row were not finite")
+    wide = "placement={trainer: 0, critic: 1-2}"
+    command = job.train("spoilt", wide, "optimizer.max_skipped=3", prepare=spoil_the_critic)
+    command.fails(1, "3 updates in a row were not finite", "model.layers.0.mlp, on rank 2")
     assert [line["skipped_updates"] for line in job.metrics("spoilt")] == [2]
-    assert "the critic's loss or gradient is not finite" in (job.folder / "spoilt/log.txt").read_text()
+    assert "Step 2: the critic's loss or gradient is not finite" in (job.folder / "spoilt/log.txt").read_text()
 
 
 def test_verify_says_where_it_checks_it(job):

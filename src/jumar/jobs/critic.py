@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from jumar.errors import Diverged
 from jumar.jobs.learners import build_learner, plan_model
 from jumar.jobs.parts import language_context
 from jumar.jobs.task import RunContext
@@ -26,7 +27,10 @@ def serve_critic(recipe: Recipe, mesh: Mesh, pulse: Pulse) -> None:
         name = ""
         while name != "end":
             name, arguments = bridge.order()
-            result = getattr(critic, name)(*arguments)
+            try:
+                result = getattr(critic, name)(*arguments)
+            except Diverged as error:  # the trainer raises it, after the warnings that explain it
+                result = error
             warnings = dict.fromkeys(text for texts in mesh.peers.gather(shared_log.take()) for text in texts)
             bridge.reply(result, list(warnings))
 
@@ -37,6 +41,7 @@ class _Critic:
     def __init__(self, run: RunContext) -> None:
         self._run = run
         self._checkpoints = Checkpoints(run.folder.checkpoints, run.mesh, run.recipe.train.keep_checkpoints)
+        run.cleanup.callback(self._checkpoints.wait)  # a failure must not cost the save that is under way
 
     def load(self, steps: int | None) -> None:
         context, _ = language_context(self._run)

@@ -73,7 +73,7 @@ def _needs_ray(recipe: Recipe, place: Place, placement: Placement) -> bool:
     plain = placement.trainer == tuple(range(place.size)) and not (
         placement.engines and place.size > place.ranks_on_host
     )
-    if recipe.launch.ray is not True and (plain or not place.master):
+    if recipe.launch.ray is not True and ((plain and not placement.critics) or not place.master):
         return False
     if under_torchrun(os.environ) or recipe.launch.ray is False:
         fix = "Run `jumar train` itself, once a node, not torchrun" if recipe.launch.ray else "Set launch.ray to auto"

@@ -38,7 +38,8 @@ class WithCriticApart(Learner):
             return self._bridge.answer()
 
     def update(self, updates: Sequence[Update], step: int) -> dict[Role, Updated]:
-        self._bridge.ask("update", [update for update in updates if update.role == "critic"], step)
+        with self.meter.phase("wait"):
+            self._bridge.ask("update", [update for update in updates if update.role == "critic"], step)
         own = super().update([update for update in updates if update.role != "critic"], step)
         with self.meter.phase("wait"):
             return own | self._bridge.answer()
@@ -48,5 +49,6 @@ class WithCriticApart(Learner):
         super().restore(fill)
 
     def _begin_scoring(self, units: Sequence[Unit]) -> None:
-        self._bridge.ask("score", "critic", units)
+        with self.meter.phase("wait"):
+            self._bridge.ask("score", "critic", units)
         self._being_scored = units

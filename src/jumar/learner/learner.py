@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from jumar.errors import JumarError
+from jumar.errors import Diverged
 from jumar.learner.backends.backend import State
 from jumar.learner.meter import Meter
 from jumar.learner.optimizer import lr_factor
@@ -132,7 +132,7 @@ class Learner:
             first = trainee.find_non_finite(units, objective)
         batch = [unit[0].origin for unit in units]
         if first:
-            rank = f", on rank {first.rank}" * (trainee.mesh.peers.size > 1)
+            rank = f", on rank {trainee.mesh.first_rank + first.rank}" * (trainee.mesh.peers.size > 1)
             cause = f"It began in {first.place}{rank}" + f", at {_listed(first.rows)}" * bool(first.rows)
         else:
             last = "the gradient's norm" if in_norm else "the loss"
@@ -143,7 +143,7 @@ class Learner:
         )
         self._skipped_in_a_row[role] += 1
         if self._skipped_in_a_row[role] >= self.options.max_skipped:
-            raise JumarError(
+            raise Diverged(
                 f"{self.options.max_skipped} updates in a row were not finite, the last in step {step}. {cause}. The "
                 "weights may have diverged (try a lower optimizer.lr) or a kernel may be wrong (run `jumar verify`)."
             )

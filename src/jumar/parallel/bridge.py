@@ -31,6 +31,8 @@ class Bridge:
         self._unanswered = False
         for text in warnings:
             log.warning("On the critic's ranks: %s", text)
+        if isinstance(result, Exception):
+            raise result
         return result
 
     def order(self) -> tuple[str, tuple[Any, ...]]:

@@ -27,6 +27,11 @@ class Mesh:
     bridge: Bridge | None = None  # where the critic has ranks of its own; the rest is then of this rank's side alone
 
     @property
+    def first_rank(self) -> int:
+        """The job's number for the first of these peers."""
+        return self.bridge.peers.rank - self.peers.rank if self.bridge else 0
+
+    @property
     def data_size(self) -> int:
         """How many different micro-batches run at once."""
         return self.peers.size // self.options.sequence
