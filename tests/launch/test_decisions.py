@@ -52,17 +52,25 @@ def test_variables_that_cannot_work_are_refused(devices, environ, words):
 
 
 _LITTERED_BEATS = """
-import gc, threading
+import gc, threading, time
 from jumar.runs.pulse import Pulse
 
+def work():
+    while True:
+        (lambda: time.sleep(0.0001))()  # a new frame for each beat to allocate
+
+for _ in range(4):
+    threading.Thread(target=work, daemon=True).start()
 pulse = Pulse()
-for beat in range(200):
-    gc.collect(0)
-    (cycle := [threading.local()]).append(cycle)
-    del cycle
-    gc.set_threshold(1 + beat % 20)
-    pulse.reading()
+for allocations in range(1, 100):
     gc.set_threshold(700)
+    gc.collect(0)
+    litter = [threading.local()]
+    litter.append(litter)
+    del litter
+    gc.set_threshold(gc.get_count()[0] + allocations)
+    pulse.reading()
+    time.sleep(0.002)
 """
 
 
