@@ -68,9 +68,9 @@ def job(tmp_path, tiny, capsys, monkeypatch):
     return Job(tiny(), capsys, monkeypatch)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ranks():
-    """`ranks(n).run(case, ...)`, on processes that all tests share."""
+    """`ranks(n).run(case, ...)`, on processes that a file's tests share. Idle gloo groups poll, and slow the others."""
     from tests.support.ranks import Ranks
 
     pools = {}
