@@ -10,6 +10,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoTokenizer
 
+from jumar.devices.hardware import efficient_tokens
 from jumar.objectives.cross_entropy import CrossEntropy
 from tests.support import oracle
 from tests.support.rig import accumulated, branching_samples, learner_for, sample_of
@@ -57,6 +58,15 @@ def test_sft_overfits_and_the_export_stops_after_its_answer(job):
     events = EventAccumulator("run/tensorboard").Reload()
     assert [event.value for event in events.Scalars("loss")] == pytest.approx([line["loss"] for line in metrics])
     assert [event.step for event in events.Scalars("eval/loss")] == [0, 30, 60]
+
+
+def test_a_prompt_longer_than_the_automatic_budget_is_still_computed_once(job):
+    chats = [[user("Read this. " * 200), assistant(word)] for word in ("yes", "no", "maybe")]
+    job.recipe(task="sft", data={"train": job.rows([{"messages": chat} for chat in chats])}, train={"steps": 1})
+    job.train("train.batch_size=3")
+    samples, (metrics,) = chat_samples(job.model, chats), job.lines()
+    assert_first_step(metrics, oracle.stock_model(job.model), samples)
+    assert efficient_tokens("cpu") < min(map(len, samples)) < metrics["computed_tokens"] < len(samples[0]) + 20
 
 
 def test_pretraining_predicts_every_token_and_the_end(job):

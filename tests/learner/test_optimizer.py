@@ -9,6 +9,7 @@ from jumar.devices.cpu import Cpu
 from jumar.errors import InputError, JumarError
 from jumar.learner.budget import plan_budget
 from jumar.learner.optimizer import lr_factor
+from jumar.models.memory import footprint
 from jumar.objectives.cross_entropy import CrossEntropy
 from jumar.objectives.policy_gradient import PolicyGradient
 from jumar.recipe.algorithm import AlgorithmOptions
@@ -90,3 +91,11 @@ def test_activations_are_recomputed_only_where_memory_needs_it():
     roomy, tight = (plan_budget(TrainOptions(), config, Cpu(), 2, spare) for spare in (60 << 30, 2 << 30))
     assert roomy.micro_tokens == Cpu().efficient_tokens < roomy.recompute_above
     assert tight.recompute_above < tight.micro_tokens
+
+
+@pytest.mark.parametrize("recompute, kept", [("auto", "recomputed_activations"), (False, "activations")])
+def test_a_micro_batch_grows_only_as_far_as_memory_holds_and_never_past_a_set_size(recompute, kept):
+    config = AutoConfig.for_model("qwen3")
+    spare = 5000 * getattr(footprint(config, 2), kept)
+    assert plan_budget(TrainOptions(recompute=recompute), config, Cpu(), 2, spare).most_tokens == 5000
+    assert plan_budget(TrainOptions(recompute=recompute, micro_tokens=100), config, Cpu(), 2, spare).most_tokens == 0

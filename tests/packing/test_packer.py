@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -24,17 +25,19 @@ def tree_of(units, load, share=True):
     st.integers(1, 5),
     st.booleans(),
     st.none() | st.integers(1, 30),
+    st.just(0) | st.integers(1, 90),
+    st.integers(0, 30),
 )
-def test_each_unit_is_packed_once_and_only_a_lone_one_exceeds_the_budget(sequences, budget, ranks, share, enough):
-    units = [unit_of(*unit) for unit in sequences]
-    rounds = pack(units, budget, ranks, share, enough)
+def test_each_unit_is_packed_once_and_only_a_lone_one_is_too_large(rows, budget, ranks, share, enough, most, prefix):
+    units = [unit_of(*([tokens[0]] * prefix + tokens for tokens in unit)) for unit in rows]
+    rounds = pack(units, budget, ranks, share, enough, most)
     assert all(len(loads) == ranks and loads[0].units for loads in rounds)
     loads = [load for loads in rounds for load in loads if load.units]
     assert sorted(index for load in loads for index in load.units) == list(range(len(units)))
     for load in loads:
         tree = tree_of(units, load, share)
         assert len(tree) <= load.tokens
-        assert len(tree) <= budget or len(load.units) == 1
+        assert len(tree) <= (max(budget, most) if share else budget) or len(load.units) == 1
 
 
 def groups(count, members, prompt, response, seed=0):
@@ -66,6 +69,33 @@ def test_a_micro_batch_grows_past_enough_only_to_share():
     assert sizes([unit_of([first] * 100) for first in range(6)]) == [200] * 3
     assert sizes(groups(count=2, members=8, prompt=100, response=100)) == [900] * 2
     assert sizes(groups(count=1, members=8, prompt=100, response=100)) == [900]
+
+
+@pytest.mark.parametrize(
+    "count, prompt, response, most, sizes",
+    [
+        (2, 300, 10, 9999, [380] * 2),
+        (1, 190, 10, 9999, [270]),
+        (1, 300, 10, 340, [340] * 2),  # memory holds no more
+        (1, 300, 100, 9999, [700] * 2),  # never above twice the longest sample
+        (1, 300, 10, 0, [310] * 8),
+        (2, 30, 170, 9999, [200] * 16),  # it would save less than recomputing costs
+    ],
+)
+def test_a_micro_batch_outgrows_the_budget_to_share_a_long_prompt(count, prompt, response, most, sizes):
+    units = groups(count, 8, prompt, response)
+    assert [len(tree_of(units, load)) for (load,) in pack(units, budget=200, most=most)] == sizes
+
+
+def test_the_turns_of_an_episode_longer_than_the_budget_are_computed_once():
+    units = [unit_of([episode] * 100 * turn + [9] * 5) for episode in range(3) for turn in range(1, 11)]
+    assert [len(tree_of(units, load)) for (load,) in pack(units, budget=200, most=9999)] == [1050] * 3
+
+
+def test_with_fewer_groups_than_ranks_a_rank_computes_one_prompt():
+    units = groups(count=4, members=8, prompt=1000, response=50)
+    (loads,) = pack(units, budget=16_384, ranks=8)
+    assert max(len(tree_of(units, load)) for load in loads) <= 1000 + 8 * 50
 
 
 def test_ranks_get_even_shares():

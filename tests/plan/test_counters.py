@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from transformers import AutoConfig
 
 from jumar.devices import hardware
 from jumar.devices.cpu import Cpu
@@ -11,6 +12,7 @@ from jumar.diagnose.plan import estimate
 from jumar.learner.backends.backend import Backend
 from jumar.learner.checkpoint import Checkpoint
 from jumar.learner.trainee import Trainee
+from jumar.models.memory import footprint
 from tests.support.layouts import BACKENDS, learner_on
 from tests.support.models import VOCABULARY
 
@@ -110,6 +112,20 @@ def test_automatic_sizes_are_the_runs_own(job, plan, counted, monkeypatch, megab
     assert planned["micro_tokens"] == budget.micro_tokens < hardware.efficient_tokens("cpu")
     assert planned["memory"]["recompute_above"] == budget.recompute_above
     assert (budget.recompute_above < budget.micro_tokens) == recomputes
+
+
+def test_the_planned_activations_cover_a_pass_that_grew_to_share_a_prompt(job, plan, counted):
+    job.recipe(
+        task="rlvr",
+        reward="choice",
+        data={"train": job.rows([{"prompt": LONG * 5, "ground_truth": "A"}]), "max_length": 2100},
+        rollout={"group_size": 8, "max_new_tokens": 30},
+        train={"steps": 1, "batch_size": 1},
+    )
+    planned = plan()["memory"]["device"]["training"]["activations"]
+    job.train()
+    (metrics,), per_token = job.lines(), footprint(AutoConfig.from_pretrained(job.model), 4).activations
+    assert 2100 < metrics["computed_tokens"] <= planned / per_token == 2 * 2100
 
 
 def test_a_judge_on_the_first_device_leaves_less_room_for_activations(job, plan, counted, monkeypatch):

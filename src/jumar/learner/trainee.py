@@ -41,6 +41,7 @@ class Trainee:
         self._flops = FlopCounter(backend.blueprint.config, backend.blueprint.shapes, backend.masters)
         backend.model.sequence = mesh.sequence
         backend.model.enough_tokens = budget.enough_tokens and budget.enough_tokens * mesh.options.sequence
+        backend.model.most_tokens = budget.most_tokens * mesh.options.sequence
         backend.model.runs_every_weight = mesh.peers.size > 1 and mesh.options.backend in ("fsdp1", "deepspeed")
         if balance_weight:
             backend.model.report_balance()

@@ -52,7 +52,7 @@ class Decoder(Network):
     def pack(self, units: Sequence[Unit], budget: int, ranks: int, share: bool) -> list[list[Load]]:
         # An expert sees only its share of the tokens.
         spread = getattr(self.config, "num_experts", 1) // getattr(self.config, "num_experts_per_tok", 1)
-        return pack(units, budget, ranks, share, self.enough_tokens and self.enough_tokens * spread)
+        return pack(units, budget, ranks, share, self.enough_tokens and self.enough_tokens * spread, self.most_tokens)
 
     def micro_batch(self, units: Sequence[Unit], share: bool, device: torch.device) -> MicroBatch:
         return MicroBatch(units, share, device) if units else MicroBatch.filler(device)

@@ -30,6 +30,7 @@ class Network(nn.Module, ABC):
     config: Any
     recompute = False
     enough_tokens: int | None = None  # in a micro-batch, where more would only take memory
+    most_tokens = 0  # in a micro-batch that outgrows its budget to share a long prefix
     offload = False  # whether the inputs of recomputed blocks wait in host memory
     runs_every_weight = False  # whether no part may sit out an update, as a vision tower does with only text
     sequence: ProcessGroup | None = None  # the ranks that share each micro-batch
@@ -46,7 +47,7 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def pack(self, units: Sequence[Any], budget: int, ranks: int, share: bool) -> list[list[Load]]:
-        """Rounds of one load for each rank. Only a lone unit may exceed `budget` tokens."""
+        """Rounds of one load for each rank. Only a lone unit may exceed both `budget` and `most_tokens`."""
 
     @abstractmethod
     def micro_batch(self, units: Sequence[Any], share: bool, device: torch.device) -> Any:

@@ -11,6 +11,7 @@ from jumar.jobs.site import vllm_memory_share
 from jumar.learner.budget import Budget, plan_budget
 from jumar.learner.holding import Holding, activation_room, head_bytes, holding, judge_bytes, sampler_room
 from jumar.models.memory import footprint
+from jumar.packing.packer import grown_budget
 
 _PROCESS = 500 << 20  # Python, torch and the other libraries
 _HOLES, _GLOO_COPIES = 0.3, 2
@@ -137,9 +138,12 @@ class Estimate:
         sequence, unit = recipe.parallel.sequence, longest_unit(recipe)
         units = (recipe.train.batch_tokens or 0) / unit or max(units_by_update(recipe))
         own = ceil(units / (self.job.ranks // sequence)) * unit
-        # A group's samples share their prompt, and so fill the whole budget.
-        budget = self.budget(role).micro_tokens if recipe.is_rl else self.unshared_tokens
-        return ceil(max(min(own, budget * sequence), unit) / sequence)
+        if recipe.is_rl:  # a group's samples share their prompt, and so fill all the room that they may
+            budget = self.budget(role)
+            room = grown_budget(budget.micro_tokens * sequence, budget.most_tokens * sequence, unit)
+        else:
+            room = self.unshared_tokens * sequence
+        return ceil(max(min(own, room), unit) / sequence)
 
     def _heap_waste(self) -> int:
         """On a CPU, freed tensors leave holes in the heap, and gloo copies what it sends."""
