@@ -10,6 +10,7 @@ import typer
 
 from jumar.cli import app
 from jumar.recipe.load import load_recipe, read_fields
+from tests.support.isolation import needs_sandbox
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -71,7 +72,16 @@ def test_commands_have_real_options_and_keys(page):
             load_recipe(ROOT / words[0], [word for word in words[1:] if re.match(r"[\w.]+=", word)])
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/python.md", "docs/rl.md", "docs/agentic.md", "docs/rewards.md"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "README.md",
+        "docs/python.md",
+        "docs/rl.md",
+        "docs/agentic.md",
+        pytest.param("docs/rewards.md", marks=needs_sandbox),
+    ],
+)
 def test_the_cpu_commands_run_in_order_with_a_tiny_model(job, name):
     Path("recipes").symlink_to(ROOT / "recipes")
     job.rows([{"response": "4", "ground_truth": "4", "test_cases": ["assert True"]}])
