@@ -117,7 +117,7 @@ def test_the_reward_rises_and_the_sampler_follows_the_weights(rlvr, setting):
         ("rollout.temperature=0", "Greedy"),
         ("rollout.max_new_tokens=4096", "data.max_length"),
         ("reward=rewards.py:letter", "Did you mean 'letters'?"),
-        ("reward=code", "rows.jsonl:1"),
+        pytest.param("reward=code", "rows.jsonl:1", marks=needs_sandbox),
         ("optimizer.group_lr={mpl: 1}", "Did you mean 'mlp'?"),
     ],
 )
