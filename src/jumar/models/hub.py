@@ -2,10 +2,10 @@
 
 import difflib
 import re
-import sys
 from pathlib import Path
 
 from jumar.errors import InputError, missing_extra
+from jumar.models import huggingface
 from jumar.recipe.model import ModelOptions
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -15,7 +15,7 @@ _ASSETS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 def locate(options: ModelOptions, weights: bool = True) -> Path:
     path = fetch(options.path, options.hub, _ASSETS + ["model*.safetensors"] * weights)
     if weights and not any(path.glob("model*.safetensors")):
-        fetch(options.path, options.hub, ["pytorch_model*.bin"])
+        path = fetch(options.path, options.hub, [*_ASSETS, "pytorch_model*.bin"])
     if not (path / "config.json").is_file():
         inner = " For a run folder, name its model/ folder." if (path / "run.json").exists() else ""
         inner = " A diffusers pipeline needs task: diffusion." if (path / "model_index.json").exists() else inner
@@ -43,20 +43,8 @@ def _no_folder(name: str) -> str:
 
 
 def _from_huggingface(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
     try:
-        # What is cached is used as it is: no network is needed, and a resumed run finds the weights it began with.
-        cached = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
-        if _is_complete(cached, patterns):
-            return cached
-    except Exception:
-        pass
-    try:
-        if not sys.stderr.isatty():
-            disable_progress_bars()
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return huggingface.folder_of(name, patterns)
     except Exception as error:
         raise _not_served(name, "Hugging Face", error) from None
 
@@ -70,16 +58,6 @@ def _from_modelscope(name: str, patterns: list[str]) -> Path:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:
         raise _not_served(name, "ModelScope", error) from None
-
-
-def _is_complete(folder: Path, patterns: list[str]) -> bool:
-    """Whether an earlier download got through, as far as can be told without asking the hub."""
-    has_assets = (folder / "config.json").exists() and any(folder.glob("tokenizer*"))
-    if patterns == _ASSETS or not has_assets:
-        return has_assets
-    files = [path.name for pattern in ("model*.safetensors", "pytorch_model*.bin") for path in folder.glob(pattern)]
-    shards = re.search(r"-of-(\d+)", files[0]) if files else None
-    return len(files) >= (int(shards[1]) if shards else 1)
 
 
 def _not_served(name: str, hub: str, error: Exception) -> InputError:

@@ -1,0 +1,140 @@
+"""The real Hugging Face client, against a mirror on loopback that serves only `main`."""
+
+import hashlib
+import json
+import logging
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants, hf_hub_download
+
+from jumar.errors import InputError
+from jumar.models import huggingface
+from jumar.models.hub import locate
+from jumar.models.wan.folders import locate_transformer
+from jumar.recipe.model import ModelOptions
+
+NAME = "some/model"
+MODEL = ModelOptions(path=NAME)
+ASSETS = {"config.json": b"{}", "tokenizer.json": b"t", "generation_config.json": b"g", "chat_template.jinja": b"c"}
+SHARDS = {f"model-0000{n}-of-00002.safetensors": b"%d" % n for n in (1, 2)} | {"model.safetensors.index.json": b"i"}
+
+
+class Mirror(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, hub = self.path.partition("?")[0], self.server
+        file = path.removeprefix(f"/{NAME}/resolve/main/")
+        hub.asked.append(file)
+        status, body = 404, b""
+        if path == f"/api/models/{NAME}/tree/main" and hub.lists:
+            tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in hub.files.items()]
+            status, body = 200, json.dumps(tree).encode()
+        elif file in hub.files and file not in hub.withheld:
+            status, body = 200, hub.files[file]
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("X-Repo-Commit", hub.commits.get(file, "a" * 40))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Mirror) as server:
+        vars(server).update(files=ASSETS | SHARDS, asked=[], withheld=set(), commits={}, lists=True)
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        huggingface._warn_once.cache_clear()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def held(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def cache_as_another_program(*files):
+    for file in files:
+        hf_hub_download(NAME, file)
+
+
+def warned(caplog):
+    return [
+        record.message
+        for record in caplog.records
+        if record.name.startswith("jumar") and record.levelno >= logging.WARNING
+    ]
+
+
+@pytest.mark.parametrize("weights", [SHARDS, {"model.safetensors": b"w"}, {"pytorch_model.bin": b"b"}])
+def test_a_model_is_downloaded_once_and_with_nothing_spare(hub, weights):
+    hub.files = {"onnx/model.onnx": b"o", "pytorch_model.bin": b"b"} | ASSETS | weights
+    assert not [name for name in held(locate(MODEL, weights=False)) if name.endswith((".bin", ".safetensors"))]
+    assert held(locate(MODEL)) == ASSETS | weights
+    hub.asked.clear()
+    assert locate(MODEL) == locate(MODEL, weights=False) and not hub.asked
+
+
+@pytest.mark.parametrize("weights", [False, True])
+def test_a_cache_with_the_tokenizer_alone_gets_the_stop_tokens(hub, weights):
+    cache_as_another_program("config.json", "tokenizer.json")
+    assert held(locate(MODEL, weights)).items() >= (ASSETS | (SHARDS if weights else {})).items()
+
+
+def test_a_cache_without_a_vision_model_s_processor_gets_it(hub):
+    hub.files |= {"config.json": b'{"vision_config": {}}', "preprocessor_config.json": b"p"}
+    cache_as_another_program(*ASSETS, *SHARDS)
+    assert held(locate(MODEL)) == hub.files
+
+
+@pytest.mark.parametrize("file", ASSETS | SHARDS)
+def test_a_broken_download_is_refused_and_finished_the_next_time(hub, file):
+    hub.withheld = {file}
+    with pytest.raises(InputError, match="Nor could Hugging Face serve"):
+        locate(MODEL)
+    hub.withheld = set()
+    assert held(locate(MODEL, weights=False)).items() >= ASSETS.items()
+    assert held(locate(MODEL)) == hub.files
+
+
+def test_files_of_two_commits_are_not_mixed(hub):
+    hub.commits = {"tokenizer.json": "b" * 40}
+    with pytest.raises(InputError, match="different commits"):
+        locate(MODEL)
+
+
+def test_a_hub_that_fails_is_named_as_the_cause(hub, caplog):
+    hub.lists = False
+    with pytest.raises(InputError, match=r"Nor could Hugging Face serve.*404"):
+        locate(MODEL)
+    cache_as_another_program("config.json", "tokenizer.json")
+    assert set(held(locate(MODEL))) == {"config.json", "tokenizer.json"}
+    (warning,) = warned(caplog)
+    assert "only those in its cache" in warning and "404" in warning
+
+
+def test_a_pipeline_is_downloaded_and_opens_offline(hub, monkeypatch):
+    transformer = {"config.json": b"{}", "diffusion_pytorch_model.safetensors": b"w"}
+    hub.files = {f"transformer/{name}": data for name, data in transformer.items()}
+    hub.files |= {
+        "model_index.json": b'{"_class_name": "WanPipeline"}',
+        "vae/diffusion_pytorch_model.safetensors": b"v",
+    }
+    folder = locate_transformer(MODEL)
+    assert held(folder) == transformer and not (folder.parent / "vae").exists()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate_transformer(MODEL) == folder
