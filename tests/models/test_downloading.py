@@ -111,10 +111,13 @@ def test_a_broken_download_is_refused_and_finished_the_next_time(hub, file):
     assert held(locate(MODEL)) == hub.files
 
 
-def test_files_of_two_commits_are_not_mixed(hub):
-    hub.commits = {"tokenizer.json": "b" * 40}
+@pytest.mark.parametrize("file", ASSETS | SHARDS)
+def test_files_of_two_commits_are_not_mixed(hub, file):
+    hub.commits = {file: "b" * 40}
     with pytest.raises(InputError, match="different commits"):
         locate(MODEL)
+    hub.commits = {}
+    assert held(locate(MODEL)) == hub.files
 
 
 def test_a_hub_that_fails_is_named_as_the_cause(hub, caplog):

@@ -83,8 +83,8 @@ def _download(name: str, files: list[str]) -> Path:
             now = [file for file in files if _turn(file) == turn]
             for file, path in zip(now, pool.map(partial(hf_hub_download, name), now), strict=True):
                 folders.add(Path(path).parents[file.count("/")])
-    if len(folders) > 1:
-        raise OSError("its files came from different commits. Run the command again.")
+            if len(folders) > 1:
+                raise OSError("its files came from different commits. Run the command again.")
     return folders.pop()
 
 
