@@ -33,6 +33,11 @@ class SaveAndStop(JumarError):
     """Rewards, environments or the sampler are at fault. The weights are sound, so the run saves before it stops."""
 
 
+def first_line(error: Exception) -> str:
+    """A library's error, short enough to quote as a cause."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The choice that `word` most likely stands for, whatever its case."""
     by_lowered = {choice.lower(): choice for choice in choices}

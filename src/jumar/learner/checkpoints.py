@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jumar.errors import InputError, JumarError
+from jumar.errors import InputError, JumarError, first_line
 from jumar.learner.backends.backend import State
 from jumar.learner.checkpoint import Checkpoint, Damaged, Part, flush_to_disk, write_checkpoint
 from jumar.parallel.mesh import Mesh
@@ -117,7 +117,7 @@ class Checkpoints:
         except Exception as error:
             if self._all_writers.size > 1 and "gloo" in str(error):  # a rank is gone, which is not the disk's fault
                 raise
-            reason = (str(error) or repr(error)).splitlines()[0]
+            reason = first_line(error)
             reason = "the disk is full" if os.strerror(errno.ENOSPC) in reason else reason
             if self._all_writers.rank == 0:
                 shutil.rmtree(self._hidden(step), ignore_errors=True)

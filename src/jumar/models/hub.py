@@ -4,8 +4,8 @@ import difflib
 import re
 from pathlib import Path
 
-from jumar.errors import InputError, missing_extra
-from jumar.models import huggingface
+from jumar.errors import InputError, first_line, missing_extra
+from jumar.models.huggingface import PICKLES, SAFETENSORS, folder_of
 from jumar.recipe.model import ModelOptions
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -13,9 +13,9 @@ _ASSETS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 
 
 def locate(options: ModelOptions, weights: bool = True) -> Path:
-    path = fetch(options.path, options.hub, _ASSETS + ["model*.safetensors"] * weights)
-    if weights and not any(path.glob("model*.safetensors")):
-        path = fetch(options.path, options.hub, [*_ASSETS, "pytorch_model*.bin"])
+    path = fetch(options.path, options.hub, _ASSETS + [SAFETENSORS] * weights)
+    if weights and not any(path.glob(SAFETENSORS)):
+        path = fetch(options.path, options.hub, [*_ASSETS, PICKLES])
     if not (path / "config.json").is_file():
         inner = " For a run folder, name its model/ folder." if (path / "run.json").exists() else ""
         inner = " A diffusers pipeline needs task: diffusion." if (path / "model_index.json").exists() else inner
@@ -44,7 +44,7 @@ def _no_folder(name: str) -> str:
 
 def _from_huggingface(name: str, patterns: list[str]) -> Path:
     try:
-        return huggingface.folder_of(name, patterns)
+        return folder_of(name, patterns)
     except Exception as error:
         raise _not_served(name, "Hugging Face", error) from None
 
@@ -61,5 +61,4 @@ def _from_modelscope(name: str, patterns: list[str]) -> Path:
 
 
 def _not_served(name: str, hub: str, error: Exception) -> InputError:
-    cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-    return InputError(f"{_no_folder(name)} Nor could {hub} serve a model of that name: {cause}")
+    return InputError(f"{_no_folder(name)} Nor could {hub} serve a model of that name: {first_line(error)}")

@@ -9,24 +9,29 @@ from fnmatch import fnmatchcase
 from functools import cache, partial
 from pathlib import Path
 
+from jumar.errors import first_line
+
 log = logging.getLogger(__name__)
 
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+SAFETENSORS, PICKLES = "model*.safetensors", "pytorch_model*.bin"
+_WEIGHTS = (SAFETENSORS, PICKLES)
 _SETTINGS = "generation_config.json"
 _DOWNLOADS_AT_ONCE = 8
 
 
 def folder_of(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import HfApi
+
     # What is cached is used as it is: no network is needed, and a resumed run finds the weights it began with.
     cached = _cached(name)
     if cached and _is_complete(cached, weights=any(pattern in _WEIGHTS for pattern in patterns)):
         return cached
     try:
-        files = _listing(name)
+        files = HfApi().list_repo_files(name)
     except Exception as error:
         if not cached:
             raise
-        _warn_once(name, (str(error).strip().splitlines() or [type(error).__name__])[0])
+        _warn_once(name, first_line(error))
         return cached
     return _download(name, [file for file in files if any(fnmatchcase(file, pattern) for pattern in patterns)])
 
@@ -57,19 +62,13 @@ def _has_all_shards(folder: Path, pattern: str) -> bool:
     return bool(files)
 
 
-def _listing(name: str) -> list[str]:
-    from huggingface_hub import HfApi
-
-    return HfApi().list_repo_files(name)
-
-
 @cache
 def _warn_once(name: str, cause: str) -> None:
     log.warning("Hugging Face could not list the files of %s, so only those in its cache are used: %s", name, cause)
 
 
 def _download(name: str, files: list[str]) -> Path:
-    """File by file from `main`, which every mirror serves. `snapshot_download` lists by commit, and hides a failure."""
+    """File by file from `main`. `snapshot_download` lists by commit, which a mirror may lack, and hides a failure."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils import disable_progress_bars
 

@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from jumar.errors import InputError
+from jumar.errors import InputError, first_line
 
 Index = tuple[slice, ...]
 
@@ -25,7 +25,7 @@ class WeightFiles:
             try:
                 shapes = {name: _shape(tensor) for name, tensor in _lazy_tensors(path).items()}
             except Exception as error:
-                cause = str(error).splitlines()[0] if str(error) else type(error).__name__
+                cause = first_line(error)
                 raise InputError(f"{path} is missing, damaged or cut short ({cause}). Fetch it again.") from None
             self.shapes |= shapes
             self._paths |= dict.fromkeys(shapes, path)

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from jumar.errors import InputError
+from jumar.errors import InputError, first_line
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000  # after aliases are expanded
@@ -66,7 +66,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         hint = " Indent with spaces, not tabs." if "'\\t'" in (error.problem or "") else _lookalike(text)
         raise InputError(f"{source}{line}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError as error:
-        raise InputError(f"{source} is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}.") from None
+        raise InputError(f"{source} is not UTF-8 or UTF-16 text: {first_line(error)}.") from None
     except ValueError as error:
         raise InputError(f"{source}: not valid YAML: {error}.") from None
     except RecursionError:

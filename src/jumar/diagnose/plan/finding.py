@@ -6,7 +6,7 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from threading import Thread
 
-from jumar.errors import InputError
+from jumar.errors import InputError, first_line
 from jumar.models.hub import fetch
 
 _FILES = ["config.json", "transformer/config.json"]
@@ -55,5 +55,5 @@ def _from_modelscope(name: str, offline: bool = False) -> Path:
 
         return Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=offline))
     except Exception as error:
-        cause = "its client is not installed" if isinstance(error, ImportError) else str(error).partition("\n")[0]
+        cause = "its client is not installed" if isinstance(error, ImportError) else first_line(error)
         raise InputError(f"there is no folder '{name}', nor could ModelScope serve it: {cause}") from None

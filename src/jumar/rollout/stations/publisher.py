@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from jumar.errors import first_line
 from jumar.parallel.mesh import Mesh
 from jumar.parallel.placement import Placement
 from jumar.rollout.stations.buckets import (
@@ -100,7 +101,7 @@ class Publisher:
             try:
                 task()
             except RuntimeError as error:
-                faults[engine] = f"its link to rank {self._peers.rank} broke: {str(error).splitlines()[0]}"
+                faults[engine] = f"its link to rank {self._peers.rank} broke: {first_line(error)}"
         faults = {engine: why for share in self._peers.gather(faults) for engine, why in share.items()}
 
         def collect(pool: Pool) -> list[int]:
