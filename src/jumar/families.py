@@ -16,6 +16,7 @@ class Family:
     joins_frames: bool = False  # a clip is one run of tokens, and its times are in the positions, not in the text
     boxes_in_pixels: bool = False  # of the resized picture, not in thousandths of its sides
     qk_norm: bool = False  # its attention normalises queries and keys, which takes activation memory
+    llama_blocks: bool = False  # its dense blocks are Llama's, but for biases and `qk_norm`
     assumed_config: tuple[tuple[str, Any], ...] = ()  # what transformers assumes of it, and vLLM must be told
     engines: tuple[str, ...] = ("torch", "vllm")  # that `rollout.engine: auto` may choose
     tested: bool = True  # whether the tests compare it with its stock model; if not, each run does so first
@@ -31,7 +32,8 @@ class Family:
         return next(renamed, stored)
 
 
-_QWEN3 = Family(qk_norm=True)
+_LLAMA = Family(llama_blocks=True)
+_QWEN3 = replace(_LLAMA, qk_norm=True)
 _DELTA_NET = Family(
     "jumar.models.families.qwen3_5:HybridDecoder",
     "jumar.models.families.qwen3_5:HybridCritic",
@@ -59,9 +61,9 @@ GENERIC = Family(engines=("torch",), tested=False)
 
 # By `model_type`.
 FAMILIES = {
-    "llama": Family(),
-    "mistral": Family(),
-    "qwen2": Family(),
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "qwen2": _LLAMA,
     "qwen2_vl": _QWEN2_VL,
     "qwen2_5_vl": replace(_QWEN2_VL, boxes_in_pixels=True),
     "qwen3": _QWEN3,

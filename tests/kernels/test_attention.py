@@ -75,3 +75,16 @@ def test_gathered_keys_are_not_kept_for_the_backward_pass():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
         chain_attention(q, k, v, chains.group_chains(tree.chain_lengths, tree.chain_paths, q.device), 1.0)
     assert sum(saved) < 5 * q.numel()
+
+
+def test_a_tree_that_forks_at_many_depths_attends_as_its_mask_does():
+    """Each fork is 20 tokens after the last, which is enough for a block of keys of its own."""
+    paths = [np.repeat([int(bit) + 2 * depth for depth, bit in enumerate(f"{leaf:05b}")], 20) for leaf in range(32)]
+    tree = build_tree([path.astype(np.int32) for path in paths])
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(len(tree), heads, 8, requires_grad=True) for heads in (2, 2, 2))
+    grad, groups = torch.randn_like(q), chains.group_chains(tree.chain_lengths, tree.chain_paths, q.device)
+    actual = chain_attention.fused["cpu"].kernel(q, k, v, groups, 0.4)
+    expected = by_hand(q.double(), k.double(), v.double(), tree, 0.4).float()
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(out, (q, k, v), grad) for out in (actual, expected)))

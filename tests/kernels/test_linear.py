@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from jumar.kernels.linear import embedding, sum_gradients_in_place
+from jumar.kernels.adapted_linear import adapted_linear
+from jumar.kernels.linear import embedding, linear, sum_gradients_in_place
+from jumar.kernels.swiglu import silu_times
 
 
 @pytest.mark.parametrize("in_place", [True, False])
@@ -21,3 +23,21 @@ def test_a_frequent_tokens_gradient_is_not_rounded_away_in_bfloat16(shape, in_pl
         embedding(tokens, weight, padding=2).backward(grad)
     expected = torch.stack([2 * grad[tokens == token].double().sum(0) * (token != 2) for token in range(5)])
     torch.testing.assert_close(weight.grad.double(), expected, rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize("adapted", [True, False])
+def test_a_gated_input_is_not_kept_and_gives_autograds_gradients(adapted):
+    generator = torch.Generator().manual_seed(0)
+    shapes = (1, 5, 12), (1, 5, 12), (7, 12), (3, 12), (7, 3)
+    gate, up, weight, down, lift = (torch.randn(shape, generator=generator).double() for shape in shapes)
+    trained = [x.requires_grad_() for x in ((gate, up, down, lift) if adapted else (gate, up, weight))]
+    stock = (nn.functional.silu(gate) * up) @ (weight + 1.5 * lift @ down if adapted else weight).T
+    expected = torch.autograd.grad(stock.square().sum(), trained)
+
+    sum_gradients_in_place(weight)
+    inner, kept = silu_times(gate, up), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.data_ptr()) or x, lambda x: x):
+        out = adapted_linear(inner, weight, down, lift, 1.5) if adapted else linear(inner, weight)
+    out.square().sum().backward()
+    assert inner.data_ptr() not in kept
+    torch.testing.assert_close([out, *(x.grad for x in trained)], [stock, *expected])

@@ -54,7 +54,7 @@ def efficient_tokens(kind: str) -> int:
 
 def enough_tokens(kind: str) -> int | None:
     """A CPU's matrix products are at full speed long before its memory is full."""
-    return 640 if kind == "cpu" else None
+    return 1280 if kind == "cpu" else None
 
 
 def chunk_logits(kind: str) -> int:

@@ -14,6 +14,9 @@ from torch import Tensor
 from jumar.kernels.chains import ChainGroup, Rows, row_index
 
 _TRUNK = 16  # the fewest keys that are worth a call of their own
+_LEVELS = (
+    3  # of shared ancestors. With no limit, a long episode's turns would each be merged once for every earlier one
+)
 
 
 class _KeyBlock(NamedTuple):
@@ -42,11 +45,14 @@ def _blocks(group: ChainGroup) -> Iterator[_KeyBlock]:
         queries, fork = slice(first + own.start, first + own.stop), seen.stop - (own.stop - own.start)
         yield _KeyBlock(queries, _index(rows[fork : seen.stop]), True)
         hanging.append((queries, rows[seen.start : fork]))
-    yield from _ancestors(hanging)
+    yield from _ancestors(hanging, _LEVELS)
 
 
-def _ancestors(chains: list[tuple[slice, Rows]]) -> Iterator[_KeyBlock]:
+def _ancestors(chains: list[tuple[slice, Rows]], levels: int) -> Iterator[_KeyBlock]:
     """Neighbours whose next ancestors are the same read them together."""
+    if not levels:
+        yield from (_KeyBlock(own, _index(rows), False) for own, rows in chains if len(rows))
+        return
     runs = (list(run) for start, run in groupby(chains, lambda chain: chain[1][:_TRUNK].tobytes()) if start)
     for run in runs:
         rows = run[0][1]
@@ -54,8 +60,7 @@ def _ancestors(chains: list[tuple[slice, Rows]]) -> Iterator[_KeyBlock]:
         for _, other in run[1:]:
             shared = int(np.append(rows[:shared] != other[:shared], True).argmax())
         yield _KeyBlock(slice(run[0][0].start, run[-1][0].stop), _index(rows[:shared]), False)
-        # One level deep, or a long episode's turns would each be merged once for every earlier one.
-        yield from (_KeyBlock(own, _index(rest[shared:]), False) for own, rest in run if len(rest) > shared)
+        yield from _ancestors([(own, rest[shared:]) for own, rest in run], levels - 1)
 
 
 def heads_first(*tensors: Tensor) -> list[Tensor]:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_FEW_ROWS = 48
+from jumar.kernels.few_rows import few_rows_linear, suits
+from jumar.kernels.saved_input import save_input, saved_input
 
 
 def sum_gradients_in_place(parameter: Tensor) -> None:
@@ -29,8 +30,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not sums_in_place(weight):
             return functional.linear(x, weight, bias)
         product = _Linear.apply(x, weight)
-    elif _is_narrow(x):
-        product = torch.mm(weight, x.reshape(-1, x.shape[-1]).T.contiguous()).T.view(*x.shape[:-1], -1)
+    elif suits(x.numel() // x.shape[-1], weight):
+        product = few_rows_linear(x, weight)
     else:
         return functional.linear(x, weight, bias)
     return product if bias is None else product + bias
@@ -40,26 +41,19 @@ def embedding(tokens: Tensor, weight: Tensor, padding: int | None) -> Tensor:
     sums_coarsely = weight.is_cpu and weight.dtype != torch.float32  # torch's own backward pass, that is
     if torch.is_grad_enabled() and (sums_in_place(weight) or sums_coarsely):
         return _Embedding.apply(tokens, weight, padding)
-    rows = functional.embedding(tokens, weight, padding)
-    # In the layout that `linear` then wants. The residual stream keeps it.
-    return rows.mT.contiguous().mT if not torch.is_grad_enabled() and _is_narrow(rows) else rows
-
-
-def _is_narrow(x: Tensor) -> bool:
-    """Whether to put the weight first. A CPU's matrix library then reads it where it lies, which is twice as fast."""
-    return x.is_cpu and x.dtype == torch.float32 and 1 < x.numel() // x.shape[-1] <= _FEW_ROWS
+    return functional.embedding(tokens, weight, padding)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
+        save_input(ctx, x)
         ctx.weight = weight  # the parameter itself, which activation checkpointing would replace by a copy
         return functional.linear(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
-        (x,), weight = ctx.saved_tensors, ctx.weight
+        (x,), weight = saved_input(ctx), ctx.weight
         factors = grad.reshape(-1, len(weight)).T, x.reshape(-1, x.shape[-1])
         weight.grad = torch.mm(*factors) if weight.grad is None else weight.grad.addmm_(*factors)
         return grad @ weight if ctx.needs_input_grad[0] else None, None

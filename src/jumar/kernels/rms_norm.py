@@ -15,30 +15,23 @@ def _reference(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 class _InFewPasses(torch.autograd.Function):
-    """Half the passes over memory that autograd makes of the reference, and one copy of `x` less to keep."""
+    """Makes one tensor each way, and keeps only `x`. A CPU's time goes to writing new ones."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        normed, factor = _normed(x, epsilon)
-        ctx.save_for_backward(normed, factor, weight)
-        return normed * weight
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        factor = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, factor, weight)
+        return (x * factor).mul_(weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        normed, factor, weight = ctx.saved_tensors
-        product = grad * normed
-        along = (product @ weight)[..., None]
-        x_grad = (grad * weight).addcmul_(normed, along, value=-1 / len(weight)).mul_(factor)
-        return x_grad, product.flatten(0, -2).sum(0), None
-
-
-def _normed(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    factor = (x * x).mean(-1, keepdim=True).add_(epsilon).rsqrt_()
-    return x * factor, factor
-
-
-def _cpu(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return _InFewPasses.apply(x, weight, epsilon) if torch.is_grad_enabled() else _normed(x, epsilon)[0].mul_(weight)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, factor, weight = ctx.saved_tensors
+        product = grad * x
+        along = (product @ weight)[..., None].mul_(factor.square())
+        weight_grad = product.flatten(0, -2).T @ factor.flatten() if ctx.needs_input_grad[1] else None
+        x_grad = torch.mul(grad, weight, out=product).addcmul_(x, along, value=-1 / len(weight)).mul_(factor)
+        return x_grad, weight_grad, None
 
 
 def _npu(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -58,7 +51,7 @@ rms_norm = Operator(
     "rms_norm",
     _reference,
     _example,
-    cpu=Fused(_cpu, lambda x, weight, epsilon: alike((torch.float32,), x, weight) and x.ndim > 1),
+    cpu=Fused(_InFewPasses.apply, lambda x, weight, epsilon: alike((torch.float32,), x, weight) and x.ndim > 1),
     npu=Fused(_npu, lambda x, weight, epsilon: alike(NPU_FLOATS, x, weight) and 2 <= x.ndim <= 8),
     cuda=Fused(_cuda, lambda x, weight, epsilon: x.dtype == weight.dtype),
 )

@@ -9,6 +9,7 @@ from torch.nn.functional import linear, silu
 from jumar.kernels.compiled import Compiled, lacks_triton
 from jumar.kernels.examples import ExampleInputs
 from jumar.kernels.operator import NPU_FLOATS, Fused, Operator, alike
+from jumar.kernels.saved_input import recomputable
 
 
 def _reference(x: Tensor) -> Tensor:
@@ -44,9 +45,11 @@ class _SiluTimes(torch.autograd.Function):
 
 def silu_times(gate: Tensor, up: Tensor) -> Tensor:
     """For halves that lie apart. They are joined only for a fused kernel that needs it."""
-    if (kernel := swiglu.fused_for(gate)) is None:
-        return _SiluTimes.apply(gate, up, False) if torch.is_grad_enabled() else _product(gate, up)
-    return _SiluTimes.apply(gate, up, True) if kernel is _cuda else kernel(torch.cat([gate, up], dim=-1))
+    if kernel := swiglu.fused_for(gate):
+        return _SiluTimes.apply(gate, up, True) if kernel is _cuda else kernel(torch.cat([gate, up], dim=-1))
+    if not torch.is_grad_enabled():
+        return _product(gate, up)
+    return recomputable(_SiluTimes.apply(gate, up, False), _product, gate, up)
 
 
 def _cuda(x: Tensor) -> Tensor:

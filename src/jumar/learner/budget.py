@@ -112,7 +112,8 @@ class Budget:
 
     @cached_property
     def packing(self) -> PackOptions:
-        sequence, enough = self.cost.layout.sequence, self.enough_tokens
+        sequence = self.cost.layout.sequence
+        enough = self.enough_tokens if self.backward else None  # it saves activations, and scoring keeps none
         options = PackOptions(
             self.micro_tokens * sequence, self.share_prefixes, enough and enough * sequence, self.most_tokens * sequence
         )

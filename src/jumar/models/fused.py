@@ -115,13 +115,13 @@ def memory_saving_kernels(model: nn.Module, kind: str, options: KernelOptions) -
 
 
 def gated(activation: Callable[[Tensor], Tensor], gate_and_up: Tensor) -> Tensor:
-    if _is_silu(activation):
+    if is_silu(activation):
         return swiglu(gate_and_up)
     gate, up = gate_and_up.chunk(2, dim=-1)
     return activation(gate) * up
 
 
-def _is_silu(activation: Any) -> bool:
+def is_silu(activation: Any) -> bool:
     return isinstance(activation, nn.SiLU | SiLUActivation)
 
 
@@ -173,19 +173,20 @@ def _norm(module: Any, hidden_states: Tensor) -> Tensor:
 
 
 def _mlp(module: Any, x: Tensor) -> Tensor:
-    if not _is_silu(module.act_fn):
+    if not is_silu(module.act_fn):
         return type(module).forward(module, x)
     gate, up = module.gate_proj, module.up_proj
-    may_fuse = gate_up.is_on(x.device.type) and swiglu.is_on(x.device.type) and _is_bare(gate) and _is_bare(up)
+    is_on = gate_up.is_on(x.device.type) and swiglu.is_on(x.device.type)
+    may_fuse = is_on and all(is_bare(layer) and not sums_in_place(layer.weight) for layer in (gate, up))
     if may_fuse and (kernel := gate_up.fused_for(x, gate.weight, up.weight)):
         return module.down_proj(kernel(x, gate.weight, up.weight))
     return module.down_proj(silu_times(gate(x), up(x)))
 
 
-def _is_bare(layer: nn.Module) -> bool:
+def is_bare(layer: nn.Module) -> bool:
     """Whether calling it does no more than multiply by its weight. ZeRO, for one, gathers the weight in a hook."""
     has_hooks = layer._forward_hooks or layer._forward_pre_hooks
-    return type(layer) is nn.Linear and layer.bias is None and not has_hooks and not sums_in_place(layer.weight)
+    return type(layer) is nn.Linear and layer.bias is None and not has_hooks
 
 
 def _rotate(stock: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:

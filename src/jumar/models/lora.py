@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from jumar.errors import InputError
+from jumar.kernels.adapted_linear import adapted_linear
 from jumar.models.experts import adapt_experts, expert_modules, is_grouped, projections
+from jumar.models.fused import is_bare
 from jumar.models.patterns import select
 from jumar.models.token_rows import token_of
 from jumar.recipe.model import ALL_LINEAR, LoraOptions
@@ -35,12 +38,24 @@ def add_adapters(lm: nn.Module, options: LoraOptions) -> None:
         raise InputError(
             f"This release of peft can't adapt {missed[0]}. Upgrade it, or set model.lora.targets=[self_attn, experts]."
         )
+    for layer in map(lm.get_submodule, () if options.dropout else targets):
+        layer.forward = partial(_adapted_forward, layer)
     for block, module in expert_modules(lm).items():
         named = {name.rpartition(".")[2] for name in experts if name.startswith(f"{block}.")}
         if ranks := _expert_ranks(module, named, options.rank):
             adapt_experts(module, ranks, options.scale, options.dropout)
     for name in whole:
         modules[name].requires_grad_(True)
+
+
+def _adapted_forward(layer: Any, x: Tensor) -> Tensor:
+    """Only in float32 on a CPU. In bfloat16, training would round otherwise than peft does in scoring and serving."""
+    if not (x.is_cpu and x.dtype == torch.float32 and x.ndim > 1 and torch.is_grad_enabled()):
+        return type(layer).forward(layer, x)
+    parts = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
+    if all(map(is_bare, parts)) and not parts[0].weight.requires_grad:
+        return adapted_linear(x, parts[0].weight, parts[1].weight, parts[2].weight, layer.scaling["default"])
+    return type(layer).forward(layer, x)
 
 
 def _targets(lm: nn.Module, modules: dict[str, nn.Module], patterns: list[str] | None) -> tuple[set[str], set[str]]:

@@ -52,8 +52,8 @@ class DecodeBatch:
         self.length += 1
         # Cut up for all layers at once, since each call costs more than its work.
         own = self.own.flatten(0, 1)[..., : self.length, :]
-        self._newest, self._own = own[..., -1:, :].unbind(), own.flatten(1, 3).unbind()
-        self._shared = self.shared.flatten(0, 1).flatten(1, 2).unbind()
+        self._newest = own[..., -1, :].transpose(2, 3).unbind()
+        self._own = _keys_and_values(own.flatten(1, 3))
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         _, _, _, heads, _, _, size = self.own.shape
@@ -69,32 +69,32 @@ class DecodeBatch:
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         _, _, rows, heads, width, _, size = self.own.shape
-
-        def in_grid(x: Tensor) -> Tensor:
-            x = x if self._filled is None else x.index_select(0, self._filled)
-            return x.reshape(rows, width, heads, -1, size).transpose(1, 2)
-
-        self._newest[2 * layer].copy_(in_grid(k))
-        self._newest[2 * layer + 1].copy_(in_grid(v))
-        own_keys, own_values = self._own[2 * layer : 2 * layer + 2]
-        keys, values = self._shared[2 * layer : 2 * layer + 2]
-        padding, length = self.padding.flatten(0, 1), self.length
+        if self._filled is not None:
+            q, k, v = (x.index_select(0, self._filled) for x in (q, k, v))
+        self._newest[2 * layer].copy_(k.view(rows, width, heads, size))
+        self._newest[2 * layer + 1].copy_(v.view(rows, width, heads, size))
+        (own_keys, own_values), (keys, values) = self._own[layer], self._shared[layer]
+        padding, length = self._padding, self.length
         if scoring.window:
             length = min(length, scoring.window)
-            first = max(keys.shape[1] - (scoring.window - length), 0)
-            own_keys, own_values = own_keys[:, -length:], own_values[:, -length:]
-            keys, values, padding = keys[:, first:], values[:, first:], padding[..., first:]
-        # In float32, as flash attention has them: keys with large biases give scores that bfloat16 can't tell apart.
-        q = (in_grid(q).float() * scoring.scale).contiguous().view(len(keys), -1, size)
-        shared_scores = scoring.capped(torch.bmm(q, keys.float().mT)).add_(padding)
-        own_scores = scoring.capped(torch.bmm(q.view(len(own_keys), -1, size), own_keys.float().mT))
-        scores = [shared_scores, own_scores.view(len(keys), -1, length)]
+            first = max(values.shape[1] - (scoring.window - length), 0)
+            own_keys, own_values = own_keys[..., -length:], own_values[:, -length:]
+            keys, values, padding = keys[..., first:], values[:, first:], padding[..., first:]
+        q = q.reshape(rows, width, heads, -1).transpose(1, 2).contiguous()
+        if q.dtype != torch.float32:  # As in flash attention: bfloat16 can't tell apart the scores of biased keys.
+            q, keys, own_keys = q.float(), keys.float(), own_keys.float()
+        q = (q * scoring.scale).view(rows * heads, -1, size)
+        shared_scores = torch.baddbmm(padding, q, keys)
+        own_scores = torch.bmm(q.view(len(own_keys), -1, size), own_keys).view(len(q), -1, length)
+        scores = [shared_scores, own_scores]
+        if scoring.cap:
+            scores = [scoring.capped(shared_scores).add_(padding), scoring.capped(own_scores)]
         if scoring.sinks is not None:
-            scores.append(scoring.sinks.view(heads, 1, -1).expand(rows, -1, width, -1).reshape(len(keys), -1, 1))
+            scores.append(scoring.sinks.view(heads, 1, -1).expand(rows, -1, width, -1).reshape(len(q), -1, 1))
         weights = torch.cat(scores, dim=-1).softmax(-1).to(values.dtype)
         on_shared, on_own, *_ = weights.split_with_sizes([part.shape[2] for part in scores], dim=-1)
         out = torch.bmm(on_own.view(len(own_keys), -1, length), own_values).view_as(q)
-        if keys.shape[1]:
+        if values.shape[1]:
             out.baddbmm_(on_shared, values)
         out = out.view(rows, heads, width, -1).transpose(1, 2).reshape(rows * width, -1, size)
         return out if self._taken is None else out.index_select(0, self._taken)
@@ -142,9 +142,16 @@ class DecodeBatch:
     def _slot(self, slots: dict[Generation, tuple[int, int]]) -> None:
         self.slots = slots
         rows, width = self.own.shape[2], self.own.shape[4]
+        self._shared = _keys_and_values(self.shared.flatten(0, 1).flatten(1, 2))
+        self._padding = self.padding.flatten(0, 1)
         self._taken = self._filled = None
         if slots and len(slots) < rows * width:
             taken = {row * width + slot: index for index, (row, slot) in enumerate(slots.values())}
             self._taken = torch.tensor(list(taken), device=self.own.device)
             # An empty seat repeats the first sequence; its result is dropped.
             self._filled = torch.tensor([taken.get(place, 0) for place in range(rows * width)], device=self.own.device)
+
+
+def _keys_and_values(held: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """By layer, with the keys transposed. `held` has each layer's keys and then its values."""
+    return list(zip(held[0::2].mT.unbind(), held[1::2].unbind(), strict=True))

@@ -1,5 +1,6 @@
 """Continuous batching: each step either admits waiting requests or adds a token to the running ones."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from jumar.inference.generation import Generation
 from jumar.inference.torch_engine.decode_batch import DecodeBatch
+from jumar.inference.torch_engine.dense_step import DenseStep, has_dense_step
 from jumar.inference.torch_engine.prefill import Prefilled, prefill, prompt_states
 from jumar.inference.torch_engine.prefix_cache import PrefixCache
 from jumar.inference.torch_engine.recurrent_state import RecurrentState, memory_tokens
@@ -39,6 +41,7 @@ class Engine:
         self._memory_tokens = memory_tokens(model.config, model.lm.lm_head.weight.element_size())
         self._cache = PrefixCache(limits.cache_tokens, self._memory_tokens)
         self._waited = 0
+        self._hidden: dict[int, Callable[..., Tensor]] = {}  # for the number of sequences that are running
         self._routes = RouteLog(model.routers) if limits.keeps_routes else None
         self._recording = self._routes.recording if self._routes else nullcontext
 
@@ -76,6 +79,8 @@ class Engine:
                 if self._routes:
                     self._routes.retired(sequence)
         self._decode_batches = [decode_batch for decode_batch in self._decode_batches if decode_batch.slots]
+        if not self._decode_batches:  # the weights may now be replaced
+            self._hidden = {}
         return finished
 
     def _running(self) -> list[Generation]:
@@ -174,8 +179,12 @@ class Engine:
         more = {"recur": recur} if decode_batches[0].recurrent_state else {}
         newest = [(s.tokens[-1], s.first_position + len(s.tokens) - 1) for s in sequences]
         tokens, positions = torch.tensor(newest, device=decode_batches[0].own.device).T.contiguous()
+        if (rows := len(sequences)) not in self._hidden:
+            self._hidden = {
+                rows: DenseStep(self.model, rows) if has_dense_step(self.model, rows) else self.model.hidden
+            }
         with self._recording():
-            extend(sequences, self.model.logits(self.model.hidden(tokens, positions, attend, **more)))
+            extend(sequences, self.model.logits(self._hidden[rows](tokens, positions, attend, **more)))
         if self._routes:
             self._routes.decoded(sequences)
         self.computed_tokens += len(sequences)

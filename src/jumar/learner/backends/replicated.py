@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from jumar.kernels.linear import sum_gradients_in_place
+from jumar.kernels.linear import running_gradient, sum_gradients_in_place
 from jumar.learner.backends.backend import Backend
+from jumar.models.network import Scores
 
 _BUCKET_BYTES = 1 << 26
 
@@ -33,6 +34,13 @@ class Replicated(Backend):
             for parameter in self._trained.values():
                 sum_gradients_in_place(parameter)
         return masters
+
+    def forward(self, micro: Any, **options: Any) -> Scores:
+        # Made later, gradients would lie among the activations, and a CPU's heap could not reuse the gaps.
+        if torch.is_grad_enabled() and self.mesh.device.kind == "cpu":
+            for master in self.masters.values():
+                running_gradient(master)
+        return super().forward(micro, **options)
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, parameter.detach()) for name, parameter in self.model.stock_parameters().items())
