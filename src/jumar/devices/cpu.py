@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from jumar.devices.contention import watch_contention
 from jumar.devices.device import Device, measured_tflops
 from jumar.devices.hardware import machine_memory, usable_memory
 
@@ -33,6 +34,7 @@ class Cpu(Device):
     def activate(self) -> None:
         """Also keeps freed memory for the next step, which would otherwise take a page fault for every 4 KiB of it."""
         super().activate()
+        watch_contention(torch.get_num_threads())
         if (mallopt := _from_c("mallopt")) and not any(name.startswith("MALLOC_") for name in os.environ):
             mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # glibc's highest
             mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
