@@ -2,8 +2,9 @@
 
 import gc
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
@@ -74,11 +75,25 @@ def score(recipe: Recipe, written: dict[str, Any], against: str | None, may_fork
 
 
 def run(recipe: Recipe, may_fork: bool = True) -> None:
-    recipe = prepare(recipe)
+    """`may_fork` says that the process is the command's own."""
+    with _importing() if may_fork and "torch" not in sys.modules else nullcontext():
+        recipe = prepare(recipe)
 
-    from jumar.diagnose.plan.announcement import announce  # it loads torch, so after the device's variables
+        from jumar.diagnose.plan.announcement import announce  # it loads torch, so after the device's variables
 
-    launch_training(recipe, announce(recipe), may_fork)
+        work = announce(recipe)
+    launch_training(recipe, work, may_fork)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """The libraries' objects last for ever. Searching them for garbage, now and at exit, would take seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def prepare(recipe: Recipe, trains: bool = True) -> Recipe:
