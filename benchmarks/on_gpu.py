@@ -33,15 +33,15 @@ def pieces(output, device):
         return ["-m", "jumar", "selftest", "--timeout=240", f"--output={output}", *(f"--only={n}" for n in names)]
 
     def speed(*workloads):
-        return ["benchmarks/speed", "--offline", f"--device={device}", *workloads]
+        return ["benchmarks/speed", "--offline", "--pairs=1", f"--device={device}", *workloads]
 
     return {
         "selftest": (selftest("links", "kernels", "FSDP2", "parallelism", "save"), []),
         "engines": (selftest("weight update"), []),
         "tests": (["-m", "pytest", "-rs", "-m", "cuda", "tests/ascend/test_acceptance.py"], ["pytest"]),
         "speed-stock": (speed("multi-turn", "moe"), []),
-        "speed-supervised": (speed("sft", "dpo"), ["trl"]),
-        "speed-rl": (speed("rlvr-fewshot", "rlvr-long"), ["trl"]),
+        "speed-supervised": (speed("sft", "dpo", "lora"), ["trl"]),
+        "speed-rl": (speed("rlvr-fewshot", "rlvr-long", "distill"), ["trl"]),
     }
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from time import perf_counter
 
 import torch
+from turns import between_steps
 from workloads import WORKLOADS, Workload
 
 from jumar.devices.device import Device
@@ -19,10 +20,15 @@ class Job:
     workload: Workload
     settings: dict
     model: str
+    teacher: str | None
     data: Path
     scratch: Path
     steps: int
     device: Device
+
+    def between_steps(self):
+        self.device.synchronize()
+        between_steps()
 
     def rows(self):
         return [json.loads(line) for line in (self.data / self.workload.rows).read_text().splitlines()]
@@ -43,7 +49,8 @@ def matmul_rate(device):
 if __name__ == "__main__":
     asked = json.loads(sys.argv[1])
     device, paths = pick_device(asked["device"]), (Path(asked["data"]), Path(asked["scratch"]))
-    job = Job(WORKLOADS[asked["workload"]], asked["settings"], asked["model"], *paths, asked["steps"], device)
-    result = import_module(f"with_{asked['trainer']}").run(job)
+    models = asked["model"], asked["teacher"]
+    job = Job(WORKLOADS[asked["workload"]], asked["settings"], *models, *paths, asked["steps"], device)
+    result = import_module(f"with_{asked['trainer']}").run(job) or {}
     result["peak"] = max(result.get("peak", 0), device.take_peak())
     (job.scratch / "result.json").write_text(json.dumps(result | {"rate": matmul_rate(device)}))

@@ -2,10 +2,9 @@
 
 from contextlib import suppress
 from pathlib import Path
-from time import perf_counter
 from unittest.mock import patch
 
-from workloads import GROUP, LR, TURNS
+from workloads import LR, TURNS
 
 import jumar
 from jumar.packing.tree import build_tree
@@ -19,7 +18,7 @@ class Done(Exception):
 
 
 def run(job):
-    work, seconds, flops, peaks = job.workload, [], [], []
+    work, batches, peaks, models = job.workload, [], [], []
     recipe = {
         "task": work.task,
         "output": str(job.scratch / "run"),
@@ -31,35 +30,43 @@ def run(job):
         "parallel": {"devices": 1},
     }
     if work.new_tokens:
-        sampling = {"group_size": GROUP, "max_new_tokens": work.new_tokens, "engine": "torch", "eval": {"levels": 0}}
-        recipe |= {"rollout": sampling, "reward": f"{WORKLOADS}:digit_share"}
+        sampling = {
+            "group_size": work.group,
+            "max_new_tokens": work.new_tokens,
+            "engine": "torch",
+            "eval": {"levels": 0},
+        }
+        recipe["rollout"] = sampling
+        recipe |= {"teacher": {"path": job.teacher}} if work.taught else {"reward": f"{WORKLOADS}:digit_share"}
+    if work.lora_rank:
+        recipe["model"]["lora"] = {"rank": work.lora_rank, "alpha": 2 * work.lora_rank}
     if work.task == "agentic":
         recipe["env"] = {"name": f"{WORKLOADS}:Quiz", "max_turns": TURNS, "isolate": False}
 
     def clocked(task, *more):
         """The real loop, timed from one step's end to the next, so that logging counts too."""
-        last, real_train, batches = perf_counter(), task.train, []
+        real_train = task.train
+        models.append(task.learner.runners["policy"].backend.model)
 
         def noted(batch, number):
             batches.append(batch)
             return real_train(batch, number)
 
+        job.between_steps()
         with patch.object(task, "train", noted):
             for step in run_steps(task, *more):
                 yield step
-                seconds.append(perf_counter() - last)
+                job.between_steps()
                 peaks.append(step.metrics["peak_memory_gib"] * 2**30)  # each step resets an accelerator's own count
-                flops.append(matmul_flops(task.learner.runners["policy"].backend.model, batches.pop(), work.task))
-                last = perf_counter()
                 if step.number == job.steps:
                     raise Done
 
     with patch("jumar.trainer.train.run_steps", clocked), suppress(Done):
         jumar.train(recipe)
-    return {"seconds": seconds, "flops": flops, "peak": int(max(peaks))}
+    return {"flops": [matmul_flops(models[0], batch, work) for batch in batches], "peak": int(max(peaks))}
 
 
-def matmul_flops(model, batch, task):
+def matmul_flops(model, batch, work):
     """Of the weights' products: each distinct token through the layers, and each trained one through the head."""
     config, layers = model.config, 0
     for name, weight in model.hf_model.model.layers.named_parameters():
@@ -67,5 +74,6 @@ def matmul_flops(model, batch, task):
         layers += used * weight.numel()
     distinct = len(build_tree([sample.tokens for sample in batch.samples]))
     trained = sum(int(sample.trained.sum()) for sample in batch.samples)
-    passes = 3 if task == "sft" else 4  # backward is two; sampling or the reference is one more
+    # Backward is two passes, or one with frozen weights. Sampling, a reference and a teacher are one each.
+    passes = 3 - bool(work.lora_rank) + (work.task != "sft") + work.taught
     return 2 * passes * (distinct * layers + trained * config.hidden_size * config.vocab_size)

@@ -1,20 +1,18 @@
 """A workload in a plain loop on the stock model: its own `generate`, padded micro-batches and fused AdamW."""
 
-import time
-
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from workloads import GROUP, LR, TURNS, Quiz
+from workloads import LR, TURNS, Quiz
 
 
 def run(job):
-    work, device, seconds = job.workload, job.device, []
+    work, device = job.workload, job.device
     tokenizer = AutoTokenizer.from_pretrained(job.model, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32).to(device.torch)
     optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0.0, fused=True)
     rows = job.rows() if work.rows else None
+    job.between_steps()
     for step in range(job.steps):
-        began = time.perf_counter()
         with torch.autocast(device.kind, torch.bfloat16, enabled=device.kind != "cpu"):
             if rows:
                 samples = [chat(tokenizer, row["messages"]) for row in rows[step * work.batch :][: work.batch]]
@@ -24,9 +22,7 @@ def run(job):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        device.synchronize()
-        seconds.append(time.perf_counter() - began)
-    return {"seconds": seconds}
+        job.between_steps()
 
 
 def render(tokenizer, messages, **options):
@@ -40,8 +36,8 @@ def chat(tokenizer, messages):
 
 
 def episodes(model, tokenizer, work, step):
-    envs, end = [Quiz() for _ in range(work.batch * GROUP)], tokenizer.eos_token_id
-    firsts = [env.reset(step * work.batch + index // GROUP) for index, env in enumerate(envs)]
+    envs, end = [Quiz() for _ in range(work.batch * work.group)], tokenizer.eos_token_id
+    firsts = [env.reset(step * work.batch + index // work.group) for index, env in enumerate(envs)]
     tokens = [render(tokenizer, [{"role": "user", "content": text}], add_generation_prompt=True) for text in firsts]
     sampled, rewards = [[0] * len(row) for row in tokens], torch.zeros(len(envs))
     for _ in range(TURNS):
@@ -55,7 +51,7 @@ def episodes(model, tokenizer, work, step):
             tokens[index] += reply + given
             sampled[index] += [1] * len(reply) + [0] * len(given)
             rewards[index] += reward
-    groups = rewards.view(-1, GROUP)
+    groups = rewards.view(-1, work.group)
     advantages = ((groups - groups.mean(1, True)) / (groups.std(1, keepdim=True) + 1e-6)).flatten().tolist()
     return [(row, [a * flag for flag in flags]) for row, flags, a in zip(tokens, sampled, advantages, strict=True)]
 

@@ -1,26 +1,32 @@
 """A workload under TRL."""
 
-import time
-
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-from workloads import GROUP, LR, digit_share
+from trl import (
+    DistillationConfig,
+    DistillationTrainer,
+    DPOConfig,
+    DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
+from workloads import LR, digit_share
 
 
 def run(job):
-    work, settings, seconds = job.workload, job.settings, []
+    work, settings = job.workload, job.settings
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *_, **__):
-            self.last = time.perf_counter()
+            job.between_steps()
 
         def on_step_end(self, *_, **__):
-            job.device.synchronize()
-            seconds.append(time.perf_counter() - self.last)
-            self.last = time.perf_counter()
+            job.between_steps()
 
-    samples = work.batch * (GROUP if work.task == "rlvr" else 1)
+    samples = work.batch * (work.group if work.task == "rlvr" else 1)
     common = {
         "output_dir": str(job.scratch),
         "max_steps": job.steps,
@@ -38,12 +44,20 @@ def run(job):
         "report_to": [],
     }
     rows, more = job.rows(), {}
-    if work.task == "rlvr":
+    if work.lora_rank:
+        sizes = {"r": work.lora_rank, "lora_alpha": 2 * work.lora_rank}
+        more["peft_config"] = LoraConfig(**sizes, target_modules="all-linear", task_type="CAUSAL_LM")
+    if work.taught:
+        kind, rows = DistillationTrainer, [{"prompt": row["messages"]} for row in rows]
+        teacher = {"teacher_model_init_kwargs": {"dtype": "float32"}, "beta": 1.0}  # the reverse KL
+        config = DistillationConfig(**common, **teacher, max_completion_length=work.new_tokens, shuffle_dataset=False)
+        more["teacher_model"] = job.teacher
+    elif work.task == "rlvr":
         kind, rows = GRPOTrainer, [{"prompt": row["messages"]} for row in rows]
         paged = {"use_transformers_continuous_batching": settings.get("continuous_batching", False)}
         if job.device.kind == "cpu":  # or its cache takes nearly all of the machine's memory
             paged["transformers_continuous_batching_config"] = {"max_memory_percent": 0.1}
-        sizes = {"num_generations": GROUP, "max_completion_length": work.new_tokens}
+        sizes = {"num_generations": work.group, "max_completion_length": work.new_tokens}
         config = GRPOConfig(**common, **sizes, **paged, shuffle_dataset=False)
         more["reward_funcs"] = lambda completions, **_: [digit_share(reply[0]["content"]) for reply in completions]
     elif work.task == "dpo":
@@ -54,4 +68,3 @@ def run(job):
         packing = {"padding_free": True, "max_length": None} if settings.get("packed") else {}
         config = SFTConfig(**common, **packing, train_sampling_strategy="sequential")
     kind(job.model, args=config, train_dataset=Dataset.from_list(rows), callbacks=[Clock()], **more).train()
-    return {"seconds": seconds}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LR, GROUP, TURNS = 1e-6, 8, 6
+LR, TURNS = 1e-6, 6
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,10 @@ class Workload:
     new_tokens: int = 0
     peer: str = "trl"
     settings: list[dict] = field(default_factory=list)  # the peer's candidates; the best on two CPU cores is first
+    group: int = 8  # samples of a prompt
+    lora_rank: int = 0
     moe: bool = False
+    taught: bool = False  # by a teacher, with no reward
 
 
 def micro(*sizes, **more):
@@ -30,6 +33,8 @@ WORKLOADS = {
     "rlvr-long": Workload("rlvr", "rlvr-long.jsonl", 2, 128, settings=micro(2, 4, 8, 16) + micro(4, **PAGED)),
     "dpo": Workload("dpo", "dpo.jsonl", 4, settings=micro(1, 2, 4)),
     "sft": Workload("sft", "sft.jsonl", 16, settings=micro(1, 2, 4, 16) + micro(2, 4, 16, **PACKED)),
+    "lora": Workload("sft", "sft.jsonl", 16, settings=micro(2, 1, 4, 16) + micro(2, 4, **PACKED), lora_rank=16),
+    "distill": Workload("rlvr", "rlvr-long.jsonl", 8, 128, settings=micro(1, 2, 4, 8), group=1, taught=True),
     "multi-turn": Workload("agentic", None, 1, 12, peer="stock", settings=micro(2, 1, 4, 8)),
     "moe": Workload("sft", "sft.jsonl", 16, peer="stock", settings=micro(4, 1, 8, 16), moe=True),
 }
@@ -122,3 +127,16 @@ def write_moe(folder: Path, dense: str) -> None:
     config = AutoConfig.for_model("qwen3_moe", vocab_size=len(tokenizer), tie_word_embeddings=True, **shape, **experts)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def write_teacher(folder: Path, student: str) -> None:
+    """The student with noise in its weights. Their values don't matter to speed, so long as the two models differ."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(student, dtype=torch.float32)
+    for weight in model.parameters():
+        weight.data.mul_(1 + 0.02 * torch.randn_like(weight))
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(student).save_pretrained(folder)
