@@ -53,14 +53,18 @@ class _Softmax:
         # Made beforehand: small results kept between the chunks stop a CPU's heap from reusing the chunks' memory.
         picks = hidden.new_empty(len(spans), len(tokens), dtype=torch.float32)
         peaks, totals, means = (picks.new_empty(len(spans), len(hidden)) for _ in range(3))
+        # So are these. Each chunk's own would leave a gap of that size between the kept ones.
+        work = picks.new_empty(1 + self.entropy, len(hidden) * spans[0].stop)
         for index, span in enumerate(spans):
             products = hidden @ weight[span].T
             if span.stop * len(hidden) <= self.room:
                 kept[index] = products
-            logits = self._logits(products.to(torch.float32, copy=index in kept))
+            spare = work[:, : products.numel()].view(len(work), *products.shape)
+            is_disposable = products.dtype == torch.float32 and index not in kept
+            logits = self._logits(products if is_disposable else spare[0].copy_(products))
             torch.index_select(logits.view(-1), 0, places[index], out=picks[index])
             logits -= torch.amax(logits, 1, out=peaks[index])[:, None]
-            mass = logits.exp() if self.entropy else logits.exp_()
+            mass = torch.exp(logits, out=spare[1]) if self.entropy else logits.exp_()
             torch.sum(mass, 1, out=totals[index])
             if self.entropy:
                 torch.sum(mass.mul_(logits), 1, out=means[index])
