@@ -41,3 +41,10 @@ def test_a_gated_input_is_not_kept_and_gives_autograds_gradients(adapted):
     out.square().sum().backward()
     assert inner.data_ptr() not in kept
     torch.testing.assert_close([out, *(x.grad for x in trained)], [stock, *expected])
+
+
+def test_a_model_may_change_a_product_in_place():
+    x, weight = torch.ones(1, 3, 4, requires_grad=True), nn.Parameter(torch.ones(2, 4))
+    sum_gradients_in_place(weight)
+    linear(x, weight).mul_(5).sum().backward()
+    assert x.grad.unique().tolist() == [10] and weight.grad.unique().tolist() == [15]

@@ -160,7 +160,8 @@ def test_pictures_pass_the_tower_of_a_hybrid_model(trace, tmp_path):
     assert "picture" in frozen["samples"] and frozen["tflop"] < trained["tflop"]
 
 
-def test_the_command_reads_the_data_and_names_what_helps(job, process, monkeypatch):
+def test_the_command_reads_the_data_and_names_what_helps(job, process, monkeypatch, capsys):
+    capsys.readouterr()  # saving the first tiny model imports DeepSpeed, which prints
     monkeypatch.setattr(command, "tracing_process", lambda: nullcontext(process))
     rows = job.rows([{"prompt": "a", "completion": "b" * length} for length in (200, 5)])
     parallel = {"devices": 2, "sequence": 1}

@@ -9,6 +9,8 @@ from torch.nn import functional
 from jumar.kernels.few_rows import few_rows_linear, suits
 from jumar.kernels.saved_input import save_input, saved_input
 
+_SLACK = 128  # numbers
+
 
 def sum_gradients_in_place(parameter: Tensor) -> None:
     """For a parameter on which nothing waits for autograd to deliver a gradient, as a sharding wrapper's hooks do."""
@@ -49,7 +51,12 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         save_input(ctx, x)
         ctx.weight = weight  # the parameter itself, which activation checkpointing would replace by a copy
-        return functional.linear(x, weight)
+        if not x.is_cpu:
+            return functional.linear(x, weight)
+        # Most products are soon freed, and glibc reuses a gap only for an aligned block that is a little smaller.
+        rows = x.reshape(-1, x.shape[-1])
+        out = x.new_empty(len(rows) * len(weight) + _SLACK)[:-_SLACK].view(len(rows), len(weight))
+        return torch.mm(rows, weight.T, out=out).view(*x.shape[:-1], len(weight)).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
