@@ -1,4 +1,4 @@
-"""The switch that stops OpenMP's spinning. benchmarks/busy.py measures what it gains."""
+"""The switch that stops OpenMP's spinning. benchmarks/speed/busy.py measures what it gains."""
 
 import ctypes
 import os

@@ -14,9 +14,8 @@ from torch import Tensor
 from jumar.kernels.chains import ChainGroup, Rows, row_index
 
 _TRUNK = 16  # the fewest keys that are worth a call of their own
-_LEVELS = (
-    3  # of shared ancestors. With no limit, a long episode's turns would each be merged once for every earlier one
-)
+# Of shared ancestors. With no limit, a long episode's turns would each be merged once for every earlier one.
+_LEVELS = 3
 
 
 class _KeyBlock(NamedTuple):

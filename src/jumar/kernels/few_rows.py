@@ -54,7 +54,7 @@ class FewRows:
 
 
 def few_rows_linear(x: Tensor, weight: Tensor) -> Tensor:
-    rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
+    rows = x.reshape(-1, x.shape[-1])
     product = FewRows(empty_input(*rows.shape).copy_(rows), len(weight))
     product.times(weight)()
     return product.result.contiguous().view(*x.shape[:-1], -1)

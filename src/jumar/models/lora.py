@@ -50,11 +50,10 @@ def add_adapters(lm: nn.Module, options: LoraOptions) -> None:
 
 def _adapted_forward(layer: Any, x: Tensor) -> Tensor:
     """Only in float32 on a CPU. In bfloat16, training would round otherwise than peft does in scoring and serving."""
-    if not (x.is_cpu and x.dtype == torch.float32 and x.ndim > 1 and torch.is_grad_enabled()):
-        return type(layer).forward(layer, x)
-    parts = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
-    if all(map(is_bare, parts)) and not parts[0].weight.requires_grad:
-        return adapted_linear(x, parts[0].weight, parts[1].weight, parts[2].weight, layer.scaling["default"])
+    base, down, up = parts = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
+    trains_on_cpu = x.is_cpu and x.dtype == torch.float32 and x.ndim > 1 and torch.is_grad_enabled()
+    if trains_on_cpu and all(map(is_bare, parts)) and not base.weight.requires_grad:
+        return adapted_linear(x, base.weight, down.weight, up.weight, layer.scaling["default"])
     return type(layer).forward(layer, x)
 
 

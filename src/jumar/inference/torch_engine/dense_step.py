@@ -1,7 +1,7 @@
 """One decoding step of Llama-like blocks on a CPU, in buffers and views that are made once.
 
 Each block's weights push the interpreter out of the cache, so a call costs more than its arithmetic. The stock modules
-make three times as many calls.
+make about twice as many calls.
 """
 
 from collections.abc import Callable
