@@ -90,3 +90,18 @@ def ranks():
     yield lambda size: pools.setdefault(size, Ranks(size))
     for pool in pools.values():
         pool.close()
+
+
+@pytest.fixture(params=["torch's own", "oneDNN"])
+def library(request, monkeypatch):
+    """Runs a test with each library of a CPU's products, whichever this CPU prefers, and at any size."""
+    import torch
+
+    from jumar.kernels import matmul
+
+    monkeypatch.setattr(matmul.matmul, "switched_off", set())
+    monkeypatch.setattr(matmul.matmul, "fused", {"cpu": matmul.ONEDNN} if request.param == "oneDNN" else {})
+    monkeypatch.setattr(matmul, "_SMALLEST_WEIGHT", 1)
+    if request.param == "oneDNN" and not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    return request.param

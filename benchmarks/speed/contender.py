@@ -5,13 +5,11 @@ import sys
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from time import perf_counter
 
-import torch
 from turns import between_steps
 from workloads import WORKLOADS, Workload
 
-from jumar.devices.device import Device
+from jumar.devices.device import Device, measured_tflops
 from jumar.devices.pick import pick_device
 
 
@@ -35,15 +33,8 @@ class Job:
 
 
 def matmul_rate(device):
-    """FLOP/s of a large product, at best."""
-    size = 2048 if device.kind == "cpu" else 8192
-    matrix, times = torch.randn(size, size, device=device.torch, dtype=device.default_dtype), []
-    for _ in range(8):
-        began = perf_counter()
-        matrix @ matrix
-        device.synchronize()
-        times.append(perf_counter() - began)
-    return 2 * size**3 / min(times)
+    """FLOP/s of a large product, at best, by the faster of the machine's libraries."""
+    return 1e12 * measured_tflops(device.torch, device.default_dtype)
 
 
 if __name__ == "__main__":

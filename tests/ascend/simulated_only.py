@@ -120,5 +120,6 @@ def test_the_doctor_shows_a_wrong_kernel_among_the_right_ones(device, monkeypatc
     findings = {finding.check: finding for finding in check_kernels(device)}
     assert findings.pop("swiglu").status == findings.pop("gate_up").status == "fail"
     assert "flash-linear-attention is not installed" in findings.pop("delta_rule").detail
-    assert len(findings) == len(EVERY) - 3
+    assert "npu has no fused kernel" in findings.pop("matmul").detail
+    assert len(findings) == len(EVERY) - 4
     assert all(finding.status == "ok" and "ms against" in finding.detail for finding in findings.values())

@@ -23,7 +23,7 @@ from tests.support.npu_on_cpu import forget_selection
 from tests.support.rig import accumulated, branching_samples, learner_for
 
 SAMPLES = branching_samples()
-ALL = {operator.name for operator in EVERY} - {"delta_rule"}  # which is fused only if its package is installed
+ALL = {operator.name for operator in EVERY} - {"delta_rule", "matmul"}  # fused only with a package, and on a CPU
 FUSED = {
     ("npu", torch.bfloat16): ALL,
     ("npu", torch.float32): ALL - {"moe_permute", "moe_unpermute", "moe_sum"},

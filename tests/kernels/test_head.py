@@ -12,7 +12,9 @@ from jumar.kernels.head import head_scores
 @pytest.mark.parametrize(("chunk", "kept"), [(1, 0), (1, 6 * 256), (1, 1 << 25), (1 << 22, 1 << 25)])
 @pytest.mark.parametrize(("temperature", "cap"), [(0.6, None), (1.0, None), (0.6, 3.0)])
 @pytest.mark.parametrize("entropy", [True, False])
-def test_chunks_give_the_whole_softmaxs_values_and_gradients(monkeypatch, chunk, kept, temperature, cap, entropy):
+def test_chunks_give_the_whole_softmaxs_values_and_gradients(
+    monkeypatch, chunk, kept, temperature, cap, entropy, library
+):
     monkeypatch.setattr(head, "kept_logits", lambda kind: kept)
     monkeypatch.setattr(head, "chunk_logits", lambda kind: chunk)
     torch.manual_seed(0)

@@ -43,8 +43,27 @@ def test_a_gated_input_is_not_kept_and_gives_autograds_gradients(adapted):
     torch.testing.assert_close([out, *(x.grad for x in trained)], [stock, *expected])
 
 
-def test_a_model_may_change_a_product_in_place():
+def test_a_model_may_change_a_product_in_place(library):
     x, weight = torch.ones(1, 3, 4, requires_grad=True), nn.Parameter(torch.ones(2, 4))
     sum_gradients_in_place(weight)
     linear(x, weight).mul_(5).sum().backward()
     assert x.grad.unique().tolist() == [10] and weight.grad.unique().tolist() == [15]
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_layer_and_an_adapted_one_in_float32(library, in_place):
+    generator = torch.Generator().manual_seed(0)
+    shapes = (1, 70, 12), (7, 12), (7,), (7, 12), (3, 12), (7, 3)
+    x, weight, bias, frozen, down, up = (torch.randn(shape, generator=generator) for shape in shapes)
+    trained = [each.requires_grad_() for each in (x, weight, bias, down, up)]
+    stock = x.double() @ (weight + frozen + 1.5 * up @ down).double().T + bias
+    expected = torch.autograd.grad(stock.sin().sum(), trained)
+
+    if in_place:
+        sum_gradients_in_place(weight)
+    for _ in range(2):
+        out = adapted_linear(x, frozen, down, up, 1.5).add_(linear(x, weight, bias))
+        out.sin().sum().backward()
+    torch.testing.assert_close(
+        [out, *(each.grad / 2 for each in trained)], [stock.float(), *expected], rtol=0, atol=1e-3
+    )

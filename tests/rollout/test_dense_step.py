@@ -40,7 +40,7 @@ def finished(engine, count):
         ("qwen3", {}),
     ],
 )
-def test_logprobs_are_the_stock_models_at_any_number_of_rows(tmp_path, family, config):
+def test_logprobs_are_the_stock_models_at_any_number_of_rows(tmp_path, family, config, library):
     model, stock = model_of(save_tiny(tmp_path, family, **config)), oracle.stock_model(tmp_path)
     assert has_dense_step(model, 18)
     for sequence in finished(Engine(model, ROOMY), 18):

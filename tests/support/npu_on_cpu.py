@@ -31,7 +31,10 @@ def record_calls(monkeypatch):
 def use_npu_kernels(monkeypatch):
     npu_operators.register()
     for operator in EVERY:
-        monkeypatch.setitem(operator.fused, "cpu", operator.fused["npu"])
+        if "npu" in operator.fused:
+            monkeypatch.setitem(operator.fused, "cpu", operator.fused["npu"])
+        else:
+            monkeypatch.delitem(operator.fused, "cpu", raising=False)
     forget_selection(monkeypatch)
 
 

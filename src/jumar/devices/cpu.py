@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from jumar.devices import onednn
 from jumar.devices.contention import watch_contention
 from jumar.devices.device import Device, measured_tflops
 from jumar.devices.hardware import machine_memory, usable_memory
@@ -23,6 +24,7 @@ class Cpu(Device):
     collectives = "gloo"
     default_dtype = torch.float32
     lends_memory = False
+    saves_in_background = False  # the writer would take the training's cores, and need a copy of its state
 
     def __init__(self, index: int = 0) -> None:
         self.torch = torch.device("cpu")
@@ -35,6 +37,8 @@ class Cpu(Device):
         """Also keeps freed memory for the next step, which would otherwise take a page fault for every 4 KiB of it."""
         super().activate()
         watch_contention(torch.get_num_threads())
+        if onednn.is_faster():
+            onednn.limit_caches()
         if (mallopt := _from_c("mallopt")) and not any(name.startswith("MALLOC_") for name in os.environ):
             mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # glibc's highest
             mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
+from jumar.devices import onednn
 from jumar.devices.hardware import STAND_INS, usable_memory
 from jumar.recipe.tracking import ProfileOptions
 
@@ -25,6 +26,7 @@ class Device(ABC):
     collectives: str  # the torch.distributed backend
     default_dtype = torch.bfloat16
     lends_memory = True  # to another process on the same device
+    saves_in_background = True
 
     def __init__(self, index: int = 0) -> None:
         self.torch = torch.device(self.kind, index)
@@ -133,12 +135,14 @@ def known_tflops(name: str) -> float | None:
 def measured_tflops(device: torch.device, dtype: torch.dtype) -> float:
     """The fastest of a few matrix products. They are short, so that one gets through undisturbed."""
     best, synchronize = 0.0, torch.get_device_module(device.type).synchronize
+    uses_onednn = device.type == "cpu" and dtype == torch.float32 and onednn.is_faster()
+    multiply = onednn.product if uses_onednn else torch.mm
     for size in (256, 512, 1024, 2048, 4096, 8192):
         square, times = torch.full((size, size), 0.5, dtype=dtype, device=device), []
         for _ in range(5):
             synchronize(device)
             began = time.perf_counter()
-            square @ square
+            multiply(square, square)
             synchronize(device)
             times.append(time.perf_counter() - began)
         best = max(best, 2 * size**3 / min(times) / 1e12)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jumar.kernels.matmul import matmul
 from jumar.kernels.saved_input import save_input, saved_input
 
 
@@ -19,9 +20,8 @@ def adapted_linear(x: Tensor, weight: Tensor, down: Tensor, up: Tensor, scale: f
 class _AdaptedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-        out, rows = x.new_empty(*x.shape[:-1], len(weight)), x.flatten(0, -2)
-        low = torch.mm(rows, down.T).mul_(scale)
-        torch.mm(low, up.T, out=out.flatten(0, -2)).addmm_(rows, weight.T)
+        out, low = matmul(x, weight.T).detach(), torch.mm(x.flatten(0, -2), down.T).mul_(scale)
+        out.view(len(low), len(weight)).addmm_(low, up.T)
         save_input(ctx, x, low, weight, down, up)
         ctx.scale = scale
         return out
@@ -31,5 +31,5 @@ class _AdaptedLinear(torch.autograd.Function):
         (x, low, weight, down, up), grad = saved_input(ctx), grad.flatten(0, -2)
         low_grad = torch.mm(grad, up).mul_(ctx.scale)
         down_grad, up_grad = torch.mm(low_grad.T, x.flatten(0, -2)), torch.mm(low.T, grad).T
-        x_grad = torch.mm(low_grad, down).addmm_(grad, weight).view_as(x) if ctx.needs_input_grad[0] else None
+        x_grad = matmul(grad, weight).addmm_(low_grad, down).view_as(x) if ctx.needs_input_grad[0] else None
         return x_grad, None, down_grad, up_grad, None

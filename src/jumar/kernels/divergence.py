@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from jumar.devices.hardware import chunk_logits, kept_logits
+from jumar.kernels.matmul import matmul
 from jumar.recipe.teacher import TeacherOptions
 
 
@@ -67,7 +68,7 @@ class _DistillationHead(torch.autograd.Function):
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trains and weight.requires_grad else None
         # The products take many rows at once, for speed. The formulas take few, since they keep many float32 tensors.
         for block in _spans(len(hidden), kept_logits(kind) // 2 // len(weight)):
-            products = hidden[block] @ weight.T
+            products = matmul(hidden[block], weight.T)
             for own in _spans(len(products), chunk_logits(kind) // 4 // len(weight)):
                 rows = slice(block.start + own.start, block.start + own.stop)
                 with torch.set_grad_enabled(trains):
@@ -81,9 +82,9 @@ class _DistillationHead(torch.autograd.Function):
                 if trains:
                     products[own] = torch.autograd.grad(total, raw)[0]
             if hidden_grad is not None:
-                hidden_grad[block] = products @ weight
+                hidden_grad[block] = matmul(products, weight)
             if weight_grad is not None:
-                weight_grad += products.T @ hidden[block]
+                weight_grad += matmul(products.T, hidden[block])
         ctx.save_for_backward(hidden_grad, weight_grad)
         ctx.mark_non_differentiable(logprobs, divergences)
         return losses, logprobs, divergences

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from jumar.devices.hardware import chunk_logits, kept_logits
 from jumar.kernels.linear import running_gradient, sums_in_place
+from jumar.kernels.matmul import add_weight_gradient, matmul
 
 
 def head_scores(
@@ -56,7 +57,7 @@ class _Softmax:
         # So are these. Each chunk's own would leave a gap of that size between the kept ones.
         work = picks.new_empty(1 + self.entropy, len(hidden) * spans[0].stop)
         for index, span in enumerate(spans):
-            products = hidden @ weight[span].T
+            products = matmul(hidden, weight[span].T)
             if span.stop * len(hidden) <= self.room:
                 kept[index] = products
             spare = work[:, : products.numel()].view(len(work), *products.shape)
@@ -91,7 +92,7 @@ class _Softmax:
         spans, places, owners = _chunks(hidden, weight, rows, tokens)
         grads = grad * (owners == torch.arange(len(spans), device=owners.device)[:, None])
         for index, span in enumerate(spans):
-            logits = self._logits((kept.pop(index) if index in kept else hidden @ weight[span].T).float())
+            logits = self._logits((kept.pop(index) if index in kept else matmul(hidden, weight[span].T)).float())
             slope = 1 - (logits * (self.temperature / self.cap)).square_() if self.cap else None
             factor = row_grad
             if mean_logit is not None and entropy_grad is not None:
@@ -138,11 +139,11 @@ class _Head(torch.autograd.Function):
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] and ctx.in_place is None else None
         chunks = ctx.softmax.backward(hidden, weight, rows, tokens, ctx.kept, logsumexp, grad, mean_logit, entropy_grad)
         for span, logit_grad in chunks:
-            hidden_grad += logit_grad @ weight[span]
+            hidden_grad += matmul(logit_grad, weight[span])
             if weight_grad is not None:
                 torch.mm(logit_grad.T, hidden, out=weight_grad[span])
             elif ctx.in_place is not None:
-                running_gradient(ctx.in_place)[span].addmm_(logit_grad.T, hidden)
+                add_weight_gradient(running_gradient(ctx.in_place)[span], logit_grad, hidden)
         return hidden_grad.to(hidden.dtype), weight_grad, None, None, None
 
 
@@ -163,9 +164,9 @@ class _SummedHead(torch.autograd.Function):
             picked, logsumexp, _ = softmax.forward(block, weight, own, tokens, kept)
             logprobs = torch.where(inside, picked - logsumexp[own], logprobs)
             for span, logit_grad in softmax.backward(block, weight, own, tokens, kept, logsumexp, inside.float()):
-                hidden_grad[start : start + height].add_(logit_grad @ weight[span])
+                hidden_grad[start : start + height].add_(matmul(logit_grad, weight[span]))
                 if weight_grad is not None:
-                    weight_grad[span].add_(logit_grad.T @ block)
+                    weight_grad[span].add_(matmul(logit_grad.T, block))
         ctx.save_for_backward(hidden_grad, weight_grad)
         ctx.dtype = hidden.dtype
         return logprobs

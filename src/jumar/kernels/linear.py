@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from jumar.kernels.few_rows import few_rows_linear, suits
+from jumar.kernels.matmul import add_weight_gradient, matmul
 from jumar.kernels.saved_input import save_input, saved_input
 
 _SLACK = 128  # numbers
@@ -28,12 +29,12 @@ def running_gradient(weight: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.is_grad_enabled():
-        if not sums_in_place(weight):
-            return functional.linear(x, weight, bias)
+    if torch.is_grad_enabled() and sums_in_place(weight):
         product = _Linear.apply(x, weight)
-    elif suits(x.numel() // x.shape[-1], weight):
+    elif not torch.is_grad_enabled() and suits(x.numel() // x.shape[-1], weight):
         product = few_rows_linear(x, weight)
+    elif kernel := matmul.fused_for(x, weight):
+        product = kernel(x, weight.T)
     else:
         return functional.linear(x, weight, bias)
     return product if bias is None else product + bias
@@ -53,6 +54,8 @@ class _Linear(torch.autograd.Function):
         ctx.weight = weight  # the parameter itself, which activation checkpointing would replace by a copy
         if not x.is_cpu:
             return functional.linear(x, weight)
+        if kernel := matmul.fused_for(x, weight):
+            return kernel(x, weight.T)
         # Most products are soon freed, and glibc reuses a gap only for an aligned block that is a little smaller.
         rows = x.reshape(-1, x.shape[-1])
         out = x.new_empty(len(rows) * len(weight) + _SLACK)[:-_SLACK].view(len(rows), len(weight))
@@ -61,9 +64,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
         (x,), weight = saved_input(ctx), ctx.weight
-        factors = grad.reshape(-1, len(weight)).T, x.reshape(-1, x.shape[-1])
-        weight.grad = torch.mm(*factors) if weight.grad is None else weight.grad.addmm_(*factors)
-        return grad @ weight if ctx.needs_input_grad[0] else None, None
+        grads, rows = grad.reshape(-1, len(weight)), x.reshape(-1, x.shape[-1])
+        weight.grad = grads.T @ rows if weight.grad is None else add_weight_gradient(weight.grad, grads, rows)
+        return matmul(grad, weight) if ctx.needs_input_grad[0] else None, None
 
 
 class _Embedding(torch.autograd.Function):

@@ -14,6 +14,7 @@ from jumar.kernels.delta_rule import delta_rule
 from jumar.kernels.examples import ExampleSizes
 from jumar.kernels.full_attention import full_attention
 from jumar.kernels.grouped_matmul import grouped_matmul
+from jumar.kernels.matmul import matmul
 from jumar.kernels.moe_permute import permute, unpermute
 from jumar.kernels.operator import Operator
 from jumar.kernels.rms_norm import rms_norm
@@ -26,7 +27,7 @@ from jumar.recipe.model import KernelOptions
 
 log = logging.getLogger(__name__)
 
-DENSE: tuple[Operator, ...] = (chain_attention, rms_norm, rotary, swiglu, gate_up)
+DENSE: tuple[Operator, ...] = (chain_attention, rms_norm, rotary, swiglu, gate_up, matmul)
 MOE: tuple[Operator, ...] = (permute, grouped_matmul, unpermute, moe_sum)
 EVERY = (*DENSE, *MOE, variant_attention, full_attention, delta_rule)
 

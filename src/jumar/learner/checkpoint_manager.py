@@ -1,4 +1,4 @@
-"""A run's checkpoints. Each is written in the background, under a hidden name until it is complete."""
+"""A run's checkpoints. Each is written by a thread, under a hidden name until it is complete."""
 
 import errno
 import logging
@@ -71,7 +71,7 @@ class CheckpointManager:
         return None
 
     def save(self, step: int, state: State, manifest: dict[str, Any], write_metadata: Callable[[Path], None]) -> None:
-        """Returns once the copies to host memory are queued."""
+        """Returns once the copies to host memory are queued or, on a CPU, once the checkpoint is written."""
         staged = self._staged(state)
         # Not in the background, where the tokenizer would be in use.
         with self._explained(step):
@@ -79,10 +79,12 @@ class CheckpointManager:
         self._writing = self._thread.submit(self._write, step, "tensors", staged, {"step": step, **manifest})
         if self.mesh.critic_channel:
             self.mesh.critic_channel.ask("save", step)
+        self._wait_unless_copied()
 
     def add_to(self, step: int, state: State) -> None:
         """On the critic's own ranks, their part of the save that the trainer's have begun."""
         self._writing = self._thread.submit(self._write, step, "critic", self._staged(state), {})
+        self._wait_unless_copied()
 
     def poll(self) -> None:
         """A collective. Raises, on all ranks at once, if the save under way has failed."""
@@ -120,10 +122,15 @@ class CheckpointManager:
     def _staged(self, state: State) -> _Staged:
         """The copies go to pinned memory. They are on the training's own stream, so no later update overtakes them."""
         self.wait()
-        copies = {key: tensor.detach().to("cpu", copy=True, non_blocking=True) for key, tensor in state.items()}
+        copy = self.mesh.device.saves_in_background
+        copies = {key: tensor.detach().to("cpu", copy=copy, non_blocking=True) for key, tensor in state.items()}
         copied = torch.get_device_module(self.mesh.device.torch.type).Event()
         copied.record()
         return _Staged(copies, copied)
+
+    def _wait_unless_copied(self) -> None:
+        if not self.mesh.device.saves_in_background:
+            self.wait()
 
     def _write(self, step: int, part: Part, staged: _Staged, manifest: dict[str, Any]) -> None:
         size = sum(prod(tensor.size()) * tensor.dtype.itemsize for tensor in staged.state.values())  # of all ranks

@@ -100,6 +100,8 @@ class KernelOptions(Section):
     """The gated activation of MLPs and experts."""
     gate_up: Wish | None = None
     """An MLP's first two products, written where the fused `swiglu` reads them."""
+    matmul: Wish | None = None
+    """Products with weights, on an AMD CPU."""
     moe_permute: Wish | None = None
     """Sorting tokens by expert."""
     grouped_matmul: Wish | None = None

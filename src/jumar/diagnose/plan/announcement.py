@@ -7,9 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from math import ceil
-from typing import Any
 
-from jumar.diagnose.plan.estimate import Estimate
 from jumar.diagnose.plan.job import PlannedJob
 from jumar.diagnose.plan.plan import accelerators, describe, hardware_here
 from jumar.diagnose.plan.text import size, step_line
@@ -21,8 +19,6 @@ from jumar.learner.step_size import count_step
 from jumar.recipe.recipe import Recipe
 
 log = logging.getLogger(__name__)
-
-_WORTH_SAYING = 1.05
 
 
 def announce(recipe: Recipe) -> Work | None:
@@ -63,15 +59,18 @@ def _say_memory(recipe: Recipe, place: NodeInfo, longest_unit: int | None = None
     with _never_failing():
         is_known = bool(longest_unit) and recipe.spec.rows not in ("document", "clip")  # these have the planned size
         if longest_unit and is_known:
-            recipe = _changed(recipe, "data", max_length=ceil(longest_unit / recipe.spec.samples_per_unit))
+            data = recipe.data.model_copy(update={"max_length": ceil(longest_unit / recipe.spec.samples_per_unit)})
+            recipe = recipe.model_copy(update={"data": data})
         job = _job(recipe, place)
         plan = describe(job)
         memory, trained = plan["memory"], plan["parameters"]["policy"]["trained"]
-        if job.hardware.kind == "cpu":
-            need = _on_a_cpu(job, memory["host"], is_known)
-        else:
+        if job.hardware.kind != "cpu":
             least = max(phase["least"] for phase in memory["device"].values())
             need = f"{size(least)} a device and {size(memory['host'])} a host"
+        elif is_known or recipe.spec.is_video:
+            need = f"about {size(memory['host'])} of memory"
+        else:
+            need = f"up to {size(memory['host'])} of memory for samples of {recipe.planned_length:,} tokens"
         advice = "" if plan["fits"] else " The job may not fit: `jumar plan` shows the closest layout that fits."
         log.info(
             "Training %s parameters needs %s, and %s a checkpoint.%s",
@@ -87,16 +86,3 @@ def _job(recipe: Recipe, place: NodeInfo) -> PlannedJob:
     hardware = replace(hardware_here(recipe), per_machine=ceil(place.size / machines))
     models, engine = count_models(recipe), choose_engine(recipe, hardware.kind)
     return PlannedJob.placed(recipe, hardware, models, engine, place.size)
-
-
-def _on_a_cpu(job: PlannedJob, most: int, knows_lengths: bool) -> str:
-    """A checkpoint that is written while steps run adds its copy to theirs. A short run writes none by the clock."""
-    short = Estimate(replace(job, recipe=_changed(job.recipe, "train", save_minutes=None))).host
-    later = f" ({size(most)} after {job.recipe.train.save_minutes:g} minutes)" if most > _WORTH_SAYING * short else ""
-    if knows_lengths or job.recipe.spec.is_video:
-        return f"about {size(short)} of memory{later}"
-    return f"up to {size(short)} of memory{later} for samples of {job.recipe.planned_length:,} tokens"
-
-
-def _changed(recipe: Recipe, section: str, **values: Any) -> Recipe:
-    return recipe.model_copy(update={section: getattr(recipe, section).model_copy(update=values)})

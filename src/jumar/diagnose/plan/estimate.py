@@ -133,7 +133,7 @@ class Estimate:
         return _READERS + tokens * _TOKEN_BYTES + pictures * _PICTURE_TOKEN_BYTES
 
     def _own_host(self) -> int:
-        job, train, states_bytes = self.job, self.job.recipe.train, self.states_bytes.values()
+        job, states_bytes = self.job, self.states_bytes.values()
         ranks = max(self._ranks_by_node.values())
         engines = sum(job.placement.node(ids[0]) == 0 for ids in job.placement.engines)
         at_rest, saved = sum(one.at_rest for one in states_bytes), sum(one.saved for one in states_bytes)
@@ -146,10 +146,9 @@ class Estimate:
             always += engines * self.phases["sampling"].total if engines else 0
         else:
             working, idle = max(working, at_rest * job.placement.has_colocated), 0
-            saved *= 1 if job.layout.offload else 2  # torch rounds each pinned tensor up to a power of two
-        saves_on_the_way = train.save_minutes or 0 < train.save_every < (train.steps or float("inf"))
-        saving = ranks * (saved + (working if saves_on_the_way else idle))  # it is written while the next steps run
-        return always + max(ranks * working, saving, ranks * idle + min(self.export, ranks * _EXPORT_SHARD))
+            # A checkpoint is written while the next steps run. torch rounds each pinned tensor up to a power of two.
+            working += saved * (1 if job.layout.offload else 2)
+        return always + max(ranks * working, ranks * idle + min(self.export, ranks * _EXPORT_SHARD))
 
     @property
     def unshared_tokens(self) -> int:
