@@ -34,6 +34,7 @@ class Job:
 
 def matmul_rate(device):
     """FLOP/s of a large product, at best, by the faster of the machine's libraries."""
+    measured_tflops.cache_clear()  # a run measures one thread
     return 1e12 * measured_tflops(device.torch, device.default_dtype)
 
 

@@ -56,6 +56,16 @@ def test_qwen3_8b_on_eight_devices_worked_by_hand(plan):
     assert (planned["micro_tokens"], planned["step"]["micro_batches"]) == (16_384, 128 // 8 // 2)
 
 
+def test_on_a_cpu_only_flat_backends_copy_a_checkpoint(plan):
+    """Weights and moments take 12 bytes a parameter, gradients 4, and the copy 12 more."""
+    count, small = (
+        8_190_735_360,
+        ["--hardware", "cpu", "data.max_length=16", "train.batch_size=2", "parallel.devices=2"],
+    )
+    in_place, copied = (plan(*small, f"parallel.backend={name}")["memory"]["host"] for name in ("fsdp2", "fsdp1"))
+    assert 16 * count < in_place < 24 * count < copied
+
+
 def test_the_roles_of_ppo_and_the_cache_of_vllm(plan):
     rl = ["task=rlvr", "algorithm={name: ppo, kl: {weight: 0.1}}", "rollout.tensor_parallel=2", "--hardware", "a2"]
     shared, apart = plan(*rl), plan(*rl, "placement={trainer: 0-15, sampler: 16-19, reference: 20}")

@@ -44,9 +44,10 @@ def test_a_cpus_trace_is_split_and_ranked_by_own_time(tmp_path):
         event("aten::mm", 32, 24),
         event("gloo:all_reduce", 50, 35, "user_annotation", tid=2),  # 10 of it under aten::linear
         event("aten::mm", 90, 4),
+        event("mkldnn::_linear_pointwise", 100, 3),
     ]
     found = digest(trace(tmp_path / "trace.json", *events), 0)
-    assert milliseconds(found) == [34, 25, 20, 21]
+    assert milliseconds(found) == [37, 25, 20, 18]
     assert ranking(found)[:2] == [("aten::mm", 28, 2), ("aten::linear", 6, 1)]
 
 

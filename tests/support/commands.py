@@ -135,6 +135,8 @@ def _main(arguments, faults, environment, prepare, files):
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(files / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     os.environ.update({name: str(value) for name, value in environment.items()}, COMMAND_ID=str(os.getpid()))
+    if faults:  # They meet an accelerator's way of saving, which has more to go wrong.
+        pkgutil.resolve_name("jumar.devices.cpu:Cpu").saves_in_background = True
     for number, fault in enumerate(faults):
         fault.install(files / f"fault-{number}")
     if prepare:

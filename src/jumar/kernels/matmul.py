@@ -43,7 +43,7 @@ def _onednn_accepts(x: Tensor, weight: Tensor) -> bool:
 
 
 def _example(draw: ExampleInputs) -> tuple[Any, ...]:
-    return draw.variable(1, draw.sizes.tokens, 320), draw.variable(320, 256)
+    return draw.variable(1, draw.sizes.tokens, 320), draw.variable(256, 320).T
 
 
 ONEDNN = Fused(_OneDnn.apply, _onednn_accepts)

@@ -144,6 +144,8 @@ class Estimate:
             own = [phase.total for name, phase in self.phases.items() if name not in elsewhere]
             working, idle = working + max(own) + self._heap_waste(), at_rest
             always += engines * self.phases["sampling"].total if engines else 0
+            if ranks > 1 and job.layout.backend in ("fsdp1", "deepspeed"):  # they save a copy, cut by rows
+                working = max(working, at_rest + saved)
         else:
             working, idle = max(working, at_rest * job.placement.has_colocated), 0
             # A checkpoint is written while the next steps run. torch rounds each pinned tensor up to a power of two.

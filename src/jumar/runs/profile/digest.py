@@ -95,7 +95,7 @@ def _split(events: list[Event], on_device: list[Event]) -> dict[str, float]:
 
 def _is_operator(event: Event) -> bool:
     """Autograd's nodes are operators to the profiler too, but they hold Python and waits."""
-    return event.name.startswith("aten::")
+    return event.name.startswith(("aten::", "mkldnn::"))
 
 
 def _own_times(events: Iterable[Event]) -> Iterator[tuple[str, str, float]]:
