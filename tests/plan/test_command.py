@@ -58,12 +58,11 @@ def test_qwen3_8b_on_eight_devices_worked_by_hand(plan):
 
 def test_on_a_cpu_only_flat_backends_copy_a_checkpoint(plan):
     """Weights and moments take 12 bytes a parameter, gradients 4, and the copy 12 more."""
-    count, small = (
-        8_190_735_360,
-        ["--hardware", "cpu", "data.max_length=16", "train.batch_size=2", "parallel.devices=2"],
-    )
-    in_place, copied = (plan(*small, f"parallel.backend={name}")["memory"]["host"] for name in ("fsdp2", "fsdp1"))
-    assert 16 * count < in_place < 24 * count < copied
+    save_config(Path("small-head"), CONFIGS[EIGHT_B] | {"vocab_size": 1024})  # so that buffers add little
+    job = "--hardware", "cpu", "model.path=small-head", "data.max_length=16", "train.batch_size=2", "parallel.devices=2"
+    in_place, copied = (plan(*job, f"parallel.backend={name}") for name in ("fsdp2", "fsdp1"))
+    count = copied["parameters"]["policy"]["count"]
+    assert 16 * count < in_place["memory"]["host"] < 24 * count < copied["memory"]["host"]
 
 
 def test_the_roles_of_ppo_and_the_cache_of_vllm(plan):
