@@ -26,11 +26,8 @@ BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 
 def assert_stock_gradients(actual, folder):
     """The stock DeltaNet's own rounding reaches 1e-4 in the gradients of its decay, which are tiny."""
-    wanted = expected(folder)[1]
-    decay = {name for name in wanted if name.endswith(("A_log", "dt_bias", "in_proj_a.weight"))}
-    for names, tolerance in ((wanted.keys() - decay, 3e-5), (decay, 1e-3)):
-        if names:
-            oracle.assert_same_gradients(*({n: own[n] for n in names} for own in (actual, wanted)), tolerance)
+    decay = ("A_log", "dt_bias", "in_proj_a.weight"), 1e-3
+    oracle.assert_same_gradients(actual, expected(folder)[1], 3e-5, [decay])
 
 
 @pytest.mark.parametrize("family", KINDS)

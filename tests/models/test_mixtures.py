@@ -33,7 +33,8 @@ ROWS = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "
 @pytest.mark.parametrize("family", PUBLISHED)
 def test_gradients_under_expert_parallelism(ranks, tiny, family):
     results = ranks(2).run(sft, {"expert": 2}, tiny(family), SAMPLES, {"recompute": True})
-    assert_stock(results, stock(tiny(family), SAMPLES))
+    decay = ("A_log", "dt_bias"), 5e-5  # the stock DeltaNet's own are up to 2.5e-5 from those in float64
+    assert_stock(results, stock(tiny(family), SAMPLES), [decay])
     assert results[0][0]["expert_load"] >= 1
 
 

@@ -44,11 +44,11 @@ def stock(folder, samples=SAMPLES, dtype=torch.float32):
 stock_once = cache(stock)
 
 
-def assert_stock(results, expected):
+def assert_stock(results, expected, by_suffix=()):
     loss, gradients = expected
     norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item()
     for metrics, actual in results:
-        oracle.assert_same_gradients(actual, gradients)
+        oracle.assert_same_gradients(actual, gradients, by_suffix=by_suffix)
         assert metrics["loss"] == pytest.approx(loss, rel=1e-6)
         assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-5)
         assert metrics == results[0][0]

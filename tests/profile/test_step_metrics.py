@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from jumar.data.loader import DataLoader
 from jumar.devices.device import known_tflops
+from jumar.kernels.matmul import matmul
 from jumar.objectives.cross_entropy import CrossEntropy
 from jumar.rollout.dump import RolloutDump
 from jumar.trainer import train
@@ -104,7 +105,8 @@ def test_a_peak_is_known_only_for_the_devices_that_have_it(name, peak):
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
-def test_a_vision_towers_arithmetic_counts(tmp_path, family):
+def test_a_vision_towers_arithmetic_counts(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(matmul, "fused", {})  # torch's counter doesn't know oneDNN's product
     folder = vision.save_tiny_vision(tmp_path, family)
     picture = save_picture(tmp_path / "picture.png", 60, 100, 0)
     sample = one_sample(vision.chat_of(folder), [user("<image>What?", images=[picture]), assistant("Noise.")])

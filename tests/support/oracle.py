@@ -39,10 +39,11 @@ def gradients(model, loss):
     return dict(zip(trained, found, strict=True))
 
 
-def assert_same_gradients(actual, expected, tolerance=1e-5):
+def assert_same_gradients(actual, expected, tolerance=1e-5, by_suffix=()):
     """By each parameter's relative L2 error, since an absolute bound would hide faults in small gradients."""
     assert actual.keys() == expected.keys()
     assert any(gradient.any() for gradient in expected.values())
     for name, gradient in expected.items():
         error = (actual[name].double() - gradient.double()).norm()
-        assert error <= tolerance * gradient.double().norm(), f"{name}: off by {error / gradient.norm():.2g}"
+        allowed = next((own for suffixes, own in by_suffix if name.endswith(suffixes)), tolerance)
+        assert error <= allowed * gradient.double().norm(), f"{name}: off by {error / gradient.norm():.2g}"
