@@ -106,7 +106,9 @@ def test_a_peak_is_known_only_for_the_devices_that_have_it(name, peak):
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
 def test_a_vision_towers_arithmetic_counts(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(matmul, "fused", {})  # torch's counter doesn't know oneDNN's product
+    # So that every product with a weight is an `mm`, for torch's counter.
+    monkeypatch.setattr(matmul, "fused", {})
+    monkeypatch.setattr("jumar.kernels.few_rows._MOST_ROWS", 0)
     folder = vision.save_tiny_vision(tmp_path, family)
     picture = save_picture(tmp_path / "picture.png", 60, 100, 0)
     sample = one_sample(vision.chat_of(folder), [user("<image>What?", images=[picture]), assistant("Noise.")])
