@@ -6,6 +6,7 @@ from torch import nn
 
 from jumar.kernels.adapted_linear import adapted_linear
 from jumar.kernels.linear import embedding, linear, sum_gradients_in_place
+from jumar.kernels.rms_norm import rms_norm
 from jumar.kernels.swiglu import silu_times
 
 
@@ -41,6 +42,23 @@ def test_a_gated_input_is_not_kept_and_gives_autograds_gradients(adapted):
     out.square().sum().backward()
     assert inner.data_ptr() not in kept
     torch.testing.assert_close([out, *(x.grad for x in trained)], [stock, *expected])
+
+
+def test_a_normalised_input_is_not_kept_and_gives_autograds_gradients(monkeypatch):
+    monkeypatch.setattr(rms_norm, "switched_off", set())
+    generator = torch.Generator().manual_seed(0)
+    trained = [torch.randn(shape, generator=generator).requires_grad_() for shape in ((1, 5, 12), (12,), (7, 12))]
+    x, scale, weight = trained
+    stock = nn.functional.rms_norm(x.double(), (12,), scale.double(), 0.1) @ weight.double().T
+    expected = torch.autograd.grad(stock.mean(), trained)
+
+    sum_gradients_in_place(weight)
+    normed, kept = rms_norm(x, scale, 0.1), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.data_ptr()) or x, lambda x: x):
+        out = linear(normed, weight)
+    out.mean().backward()
+    assert kept and normed.data_ptr() not in kept
+    torch.testing.assert_close([x.grad for x in trained], list(expected))
 
 
 def test_a_model_may_change_a_product_in_place(library):

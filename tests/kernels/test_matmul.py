@@ -75,7 +75,7 @@ def test_it_is_chosen_where_mkl_leaves_avx512_unused(tmp_path, monkeypatch, vend
 def test_compiled_shapes_are_kept_for_a_pass_and_not_for_ever():
     code = (
         "import torch; from jumar.devices import onednn; onednn.limit_caches()\n"
-        "for rows in [*range(2, 30), 2, *range(30, 130), 2]: onednn.product(torch.ones(rows, 8), torch.ones(8, 8))"
+        "for rows in [*range(2, 22), 2, *range(22, 130), 2]: onednn.product(torch.ones(rows, 8), torch.ones(8, 8))"
     )
     environment = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
     environment["ONEDNN_VERBOSE"] = "profile_create"

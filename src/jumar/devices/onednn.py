@@ -23,9 +23,9 @@ def is_faster() -> bool:
 
 
 def limit_caches() -> None:
-    """Before the first product. Each pass has new shapes, and the usual 1,024 compiled ones would hold up to 1 GB."""
+    """Before the first product. Each pass has new shapes, and the usual 1,024 entries would hold up to 1 GB."""
     for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):  # torch's, and oneDNN's own
-        os.environ.setdefault(name, "64")
+        os.environ.setdefault(name, "48")  # a shape takes two entries
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

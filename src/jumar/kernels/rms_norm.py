@@ -7,11 +7,16 @@ from torch import Tensor
 
 from jumar.kernels.examples import ExampleInputs
 from jumar.kernels.operator import NPU_FLOATS, Fused, Operator, alike
+from jumar.kernels.saved_input import recomputable
 
 
 def _reference(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype)
+
+
+def _scaled(x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
+    return (x * factor).mul_(weight)
 
 
 class _InFewPasses(torch.autograd.Function):
@@ -22,7 +27,7 @@ class _InFewPasses(torch.autograd.Function):
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         factor = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(x, factor, weight)
-        return (x * factor).mul_(weight)
+        return recomputable(_scaled(x, factor, weight), _scaled, x, factor, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
