@@ -39,7 +39,8 @@ class Run(Timed):
 
     def result(self):
         if not (file := self.scratch / "result.json").exists():
-            print(f"  {self.title} failed:\n{(self.scratch / 'log').read_text()[-1500:]}", file=sys.stderr)
+            end = (self.scratch / "log").read_text()[-1500:]
+            print(f"  {self.title} failed with status {self.process.wait()}:\n{end}", file=sys.stderr)
             return None
         result = json.loads(file.read_text())
         result["step"] = fmean(self.seconds[1:])
