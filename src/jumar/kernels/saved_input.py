@@ -8,7 +8,8 @@ from torch import Tensor
 
 def recomputable(x: Tensor, make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
     """Marks `x` as equal to `make(*sources)`, which is cheap."""
-    x.__dict__["recomputed_by"] = make, sources, x._version
+    if not x.is_inference():  # which has no version, and no backward pass
+        x.__dict__["recomputed_by"] = make, sources, x._version
     return x
 
 
