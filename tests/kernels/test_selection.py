@@ -26,6 +26,10 @@ def replaced(dtype=torch.bfloat16, device=None, **options):
     return {verdict.operator for verdict in verdicts if not verdict.fused}
 
 
+def switched_off():
+    return {operator.name for operator in EVERY if operator.switched_off and "npu" in operator.fused}
+
+
 def plant(monkeypatch, name, inputs=None, outputs=lambda result: result):
     right = STAND_INS[name]
     monkeypatch.setitem(STAND_INS, name, lambda **given: outputs(right(**given | (inputs(given) if inputs else {}))))
@@ -96,7 +100,7 @@ def test_a_vision_model_starts_by_replacing_a_wrong_tower_attention(monkeypatch,
     tower = {"hidden_size": 32, "num_heads": 2}
     config = AutoConfig.for_model("qwen3_vl", text_config=text | {"head_dim": 16}, vision_config=tower)
     choose_kernels(config, Cpu(), torch.bfloat16, KernelOptions())
-    assert {operator.name for operator in EVERY if operator.faults} == {"full_attention"}
+    assert switched_off() == {"full_attention"}
     [warning] = caplog.messages
     assert warning.startswith("full_attention runs on its slower reference kernel")
 
@@ -105,7 +109,7 @@ def test_attention_is_tried_at_the_head_size_of_each_kind_of_layer(monkeypatch, 
     plant(monkeypatch, "npu_fusion_attention", lambda given: {"scale": 1.0} if given["query"].shape[2] == 32 else {})
     sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 6, "head_dim": 16, "global_head_dim": 32}
     choose_kernels(AutoConfig.for_model("gemma4_text", **sizes), Cpu(), torch.bfloat16, KernelOptions())
-    assert {operator.name for operator in EVERY if operator.faults} == {"attention"}
+    assert switched_off() == {"attention"}
     assert caplog.messages[0].startswith("attention runs on its slower reference kernel")
 
 
